@@ -1,0 +1,1 @@
+"""Ways to run the instructions that this CPU lacks."""
