@@ -52,6 +52,7 @@ class LLM:
         device: str | torch.device | None = None,
         ops: Ops | None = None,
         dtype: str | torch.dtype = "auto",
+        kv_cache_dtype: str | torch.dtype = "auto",
         quantize: str | None = None,
         expect_root: str | None = None,
         profile: str = "balanced",
@@ -70,6 +71,7 @@ class LLM:
             device=device,
             ops=ops,
             dtype=dtype,
+            kv_cache_dtype=kv_cache_dtype,
             quantize=quantize,
             expect_root=expect_root,
             profile=profile,
@@ -87,6 +89,7 @@ class LLM:
         self.name, self.backend = checkpoint.name, plan.ops.backend
         self.config = with_flags(checkpoint.config)
         self.device, self.dtype = placement.device, placement.activations
+        self.kv_cache_dtype = placement.cache
         self.max_model_len = max_len = plan.max_model_len
         self._tokenizer = load_tokenizer(checkpoint)
         self._defaults = checkpoint.sampling_defaults

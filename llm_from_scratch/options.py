@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,7 +13,8 @@ from llm_from_scratch.core.errors import LLMError, whole_number
 from llm_from_scratch.engine.defaults import choose_max_len
 from llm_from_scratch.kernels.ops import Ops, choose_backend, load_ops
 from llm_from_scratch.models import Placement, choose_placement
-from llm_from_scratch.models.formats import choose_quantisation
+from llm_from_scratch.models.cache_dtype import choose_cache_dtype, parse_cache_dtype
+from llm_from_scratch.models.formats import Formats, choose_quantisation
 from llm_from_scratch.profiles import Profile, find_profile
 from llm_from_scratch.quantised import BlockFormat
 
@@ -27,6 +28,7 @@ class Options:
     device: str | torch.device | None
     ops: Ops | None
     dtype: str | torch.dtype
+    kv_cache_dtype: str | torch.dtype
     quantize: str | None
     expect_root: str | None
     profile: str
@@ -74,10 +76,13 @@ def plan_load(
     profile, block_format = find_profile(options.profile), choose_quantisation(options.quantize)
     expected_root = None if options.expect_root is None else parse_root(options.expect_root)
     ops = _choose_ops(options.backend, options.device, options.ops)
+    cache_dtype = parse_cache_dtype(options.kv_cache_dtype, ops)
 
     checkpoint = open_checkpoint(model, options.revision)
     stored = checkpoint.dtypes
     placement = choose_placement(ops.backend, options.device, options.dtype, stored)
+    formats = Formats(checkpoint, placement, block_format)
+    placement = replace(placement, cache=choose_cache_dtype(cache_dtype, formats, ops))
     max_model_len = choose_max_len(checkpoint.config, max_model_len, profile)
     if expected_root is not None:  # last, since it reads every tensor
         require_root(checkpoint, find_root(checkpoint, threads), expected_root)

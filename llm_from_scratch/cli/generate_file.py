@@ -23,7 +23,10 @@ from llm_from_scratch.cli.terminal import exit_on_signals, note
 from llm_from_scratch.core.errors import LLMError
 
 # A resumed run must agree on these. The other flags change only how fast the results come.
-SETTINGS = ("model", "dtype", "quantize", "system", "chat", "template", *SAMPLING_FLAGS)
+SETTINGS = (
+    *("model", "dtype", "kv_cache_dtype", "quantize", "system", "chat", "template"),
+    *SAMPLING_FLAGS,
+)
 
 
 def generate_file(args: argparse.Namespace) -> int:

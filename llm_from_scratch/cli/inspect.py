@@ -88,6 +88,7 @@ def describe(
         "kv_cache_bytes_per_token": {
             "float32": bytes_per_token(checkpoint.config, torch.float32),
             "16-bit": bytes_per_token(checkpoint.config, torch.float16),
+            "int8": bytes_per_token(checkpoint.config, torch.int8),
         },
         "memory_to_run": memory_to_run(checkpoint),
         "has_tokenizer": tokenizer is not None,
@@ -104,24 +105,26 @@ def memory_to_run(checkpoint: "Checkpoint") -> dict[str, int]:
     """What one request of the longest length takes, on a CPU and with the default options."""
     from llm_from_scratch.engine.defaults import choose_max_len
     from llm_from_scratch.families.caches import bytes_per_token, state_bytes
-    from llm_from_scratch.kernels.ops import choose_backend
+    from llm_from_scratch.kernels.ops import Ops, choose_backend
     from llm_from_scratch.llm import LLM
     from llm_from_scratch.models import choose_placement, tensor_shapes
+    from llm_from_scratch.models.cache_dtype import choose_cache_dtype
     from llm_from_scratch.models.formats import Formats
 
     config, backend = checkpoint.config, choose_backend("auto", "cpu")
     placement = choose_placement(backend.name, "cpu", "auto", set())
     formats, tokens = Formats(checkpoint, placement), choose_max_len(config, None)
+    cache = choose_cache_dtype(None, formats, Ops(backend.name))
     width = placement.activations.itemsize
     parts = {
         "weight_bytes": sum(
             formats.nbytes(name) if len(shape) == 2 else math.prod(shape) * width
             for name, shape in tensor_shapes(config)
         ),
-        "kv_cache_bytes": tokens * bytes_per_token(config, placement.cache),
+        "kv_cache_bytes": tokens * bytes_per_token(config, cache),
         "rope_bytes": tokens * config.head_dim * 4,
     }
-    if each_block := state_bytes(config, placement.cache):
+    if each_block := state_bytes(config, cache):
         block_size = signature(LLM).parameters["block_size"].default
         parts["state_bytes"] = math.ceil(tokens / block_size) * each_block
     return {"max_model_len": tokens, **parts, "total_bytes": sum(parts.values())}

@@ -40,6 +40,10 @@ ENGINE_FLAGS: Flags = {
         "choices": ["auto", "float32", "float16", "bfloat16"],
         "help": "auto keeps the weights as they are stored",
     },
+    "kv_cache_dtype": {
+        "choices": ["auto", "float32", "float16", "bfloat16", "int8"],
+        "help": "how keys and values are kept; fewer bits make a long context smaller and faster",
+    },
     "quantize": {
         "type": str.lower,
         "choices": ["q8_0", "q4_0"],

@@ -12,8 +12,10 @@ from llm_from_scratch.core.engine.limits import Limits
 from llm_from_scratch.core.engine.request import Chunk
 from llm_from_scratch.core.engine.runner import Output
 from llm_from_scratch.core.errors import LLMError
+from llm_from_scratch.core.kernels.reference import NO_TOKEN
 from llm_from_scratch.core.models.decoder import Decoder
 from llm_from_scratch.engine.runner import Runner
+from llm_from_scratch.models.cache_dtype import overflow_error
 
 
 class Engine(core.Engine):
@@ -52,6 +54,10 @@ class Engine(core.Engine):
 
     def _deliver(self, chunks: Sequence[Chunk[Generation]], outputs: list[Output]) -> None:
         with _ctrl_c_deferred():  # half a delivery would spoil another caller's text
+            for chunk, (tokens, _) in zip(chunks, outputs, strict=True):
+                if NO_TOKEN in tokens and not chunk.request.finish_reason:
+                    self._live[chunk.request](overflow_error(self.model))
+                    super().abort(chunk.request)
             super()._deliver(chunks, outputs)
 
     def _start_afresh(self) -> None:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from llm_from_scratch.core.batch import Batch, Span
 from llm_from_scratch.core.engine.limits import Limits
-from llm_from_scratch.core.models.checks import overflow_error
 from llm_from_scratch.families.caches import PagedCache
 from llm_from_scratch.memory import require_memory
 from llm_from_scratch.models import Decoder
+from llm_from_scratch.models.cache_dtype import overflow_error
 
 
 def all_logits(model: Decoder, token_ids: list[int], limits: Limits) -> Tensor:

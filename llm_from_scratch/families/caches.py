@@ -1,8 +1,10 @@
 """The core's three caches, for a model of any family. They keep keys and values only for the layers
-that attend, add a state for each layer that has one, and refuse what memory cannot hold."""
+that attend, add a state for each layer that has one, and refuse what memory cannot hold.
+Their dtype may be int8, in the format of kernels/reference/int8_cache.py."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,9 +13,11 @@ from llm_from_scratch.compat.window_argument import WindowArgument
 from llm_from_scratch.core.batch import Batch
 from llm_from_scratch.core.cache import contiguous, none, paged, storage
 from llm_from_scratch.core.config import ModelConfig
+from llm_from_scratch.core.kernels import ops as core
 from llm_from_scratch.families.config import FamilyConfig, numbers
 from llm_from_scratch.families.sublayers.spec import Shape
 from llm_from_scratch.kernels.ops import Ops
+from llm_from_scratch.kernels.reference.int8_cache import SCALE_BYTES, dequantise_heads
 from llm_from_scratch.memory import require_memory
 
 
@@ -27,6 +31,19 @@ class NoCache(WindowArgument, none.NoCache):
         return ops.short_conv(x, weight, state, rows, batch.query_starts, lens, batch.max_query_len)
 
 
+@dataclass(frozen=True)
+class _Dequantising:
+    """A view of the ops, for a cache that hands its rows of codes straight to `attention`."""
+
+    ops: core.Ops
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ops, name)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self.ops.attention(q, *(dequantise_heads(x).to(q.dtype) for x in (k, v)))
+
+
 class ContiguousCache(WindowArgument, contiguous.ContiguousCache):
     """Room for `rows` sequences of up to `length` tokens."""
 
@@ -34,8 +51,13 @@ class ContiguousCache(WindowArgument, contiguous.ContiguousCache):
         self, config: ModelConfig, rows: int, length: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         _require_room(config, rows, length, dtype, device)
-        super().__init__(_attention_only(config), rows, length, dtype, device)
+        super().__init__(_as_stored(config, dtype), rows, length, dtype, device)
         self.states = allocate_states(config, rows, dtype, device)
+
+    def attend(self, ops: core.Ops, layer: int, *rest: Any, **named: Any) -> Tensor:
+        if self.layers[layer][0].dtype == torch.int8:
+            ops = cast(Ops, _Dequantising(ops))
+        return super().attend(ops, layer, *rest, **named)
 
     def convolve(self, ops: Ops, layer: int, x: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         where = batch.block_tables, batch.query_starts, batch.context_lens
@@ -55,7 +77,7 @@ class PagedCache(WindowArgument, paged.PagedCache):
         device: torch.device,
     ) -> None:
         _require_room(config, num_blocks + 1, block_size, dtype, device)  # with the spare block
-        super().__init__(_attention_only(config), num_blocks, block_size, dtype, device)
+        super().__init__(_as_stored(config, dtype), num_blocks, block_size, dtype, device)
         self.states = allocate_states(config, num_blocks + 1, dtype, device)
 
     def convolve(self, ops: Ops, layer: int, x: Tensor, weight: Tensor, batch: Batch) -> Tensor:
@@ -66,12 +88,17 @@ class PagedCache(WindowArgument, paged.PagedCache):
 
 def bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
     """One key and one value for each KV head of each layer that attends."""
-    return storage.bytes_per_token(_attention_only(config), dtype)
+    return storage.bytes_per_token(_as_stored(config, dtype), dtype)
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the states in a cache of `dtype`. They have no scales, so they stay floats."""
+    return torch.float16 if dtype == torch.int8 else dtype
 
 
 def state_bytes(config: ModelConfig, dtype: torch.dtype) -> int:
     """What each block keeps apart from keys and values."""
-    return sum(map(math.prod, _state_shapes(config))) * dtype.itemsize
+    return sum(map(math.prod, _state_shapes(config))) * state_dtype(dtype).itemsize
 
 
 def allocate_states(
@@ -81,6 +108,7 @@ def allocate_states(
     if size := state_bytes(config, dtype):
         what, advice = f"The state of {blocks:,} blocks", "Lower num_blocks, or raise block_size."
         require_memory(blocks * size, device, what, advice)
+    dtype = state_dtype(dtype)
     return [torch.empty(blocks, *s, dtype=dtype, device=device) for s in _state_shapes(config)]
 
 
@@ -89,10 +117,11 @@ def _state_shapes(config: ModelConfig) -> list[Shape]:
     return [shape for spec in specs if (shape := spec.state_shape(config))]
 
 
-def _attention_only(config: ModelConfig) -> ModelConfig:
-    """The Llama whose KV cache is the size of this model's."""
+def _as_stored(config: ModelConfig, dtype: torch.dtype) -> ModelConfig:
+    """The Llama whose KV cache is the shape of this model's."""
     layers = sum(spec.keeps_keys for spec in FamilyConfig.of(config).sublayers)
-    return replace(ModelConfig(**numbers(config)), num_layers=layers)
+    width = config.head_dim + (SCALE_BYTES if dtype == torch.int8 else 0)
+    return replace(ModelConfig(**numbers(config)), num_layers=layers, head_dim=width)
 
 
 def _require_room(
@@ -102,5 +131,5 @@ def _require_room(
         blocks * block_size * bytes_per_token(config, dtype),
         device,
         f"A KV cache of {blocks * block_size:,} tokens",
-        "Lower num_blocks or max_model_len.",
+        "Lower num_blocks or max_model_len, or choose a kv_cache_dtype of fewer bits.",
     )

@@ -22,6 +22,9 @@ class Backend:
     needs: str = "PyTorch"  # what to install if that import fails
     devices: tuple[str, ...] = ("cpu", "cuda")  # the types that it runs on, the best first
     activations: str | None = None  # the dtype that it computes in, if it has only one
+    # The cache's dtype for a model that is mostly quantised, if it is not the activations'.
+    quantised_cache: str | None = None
+    int8_cache: bool = False  # whether its own kernels for the cache's ops know that format
     # Called before the weights are read, so that a device that cannot be used is refused early.
     start: Callable[["torch.device"], None] = lambda device: None
     # How a step is recorded for replay on a device, if it can be.

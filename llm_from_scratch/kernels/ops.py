@@ -12,12 +12,24 @@ from llm_from_scratch.kernels import reference, registry
 from llm_from_scratch.kernels.backend import Backend
 
 MADE_OF = core.MADE_OF | {"short_conv": (), "window_attention": ("attention",)}
+# The ops that are handed the cache itself, in whatever dtype it has.
+CACHE_OPS = frozenset({"write_cache", "rope_write_cache", "paged_attention", "window_attention"})
 
 
 class Ops(core.Ops):
     made_of = MADE_OF
 
     short_conv = staticmethod(reference.short_conv)
+    write_cache = staticmethod(reference.write_cache)
+
+    @property
+    def with_kernels(self) -> frozenset[str]:
+        """The ops that are not the class's own."""
+        return frozenset(self._kernels)
+
+    @cached_property
+    def paged_attention(self) -> Callable[..., Tensor]:
+        return partial(reference.paged_attention, ragged_attention=self.ragged_attention)
 
     @cached_property
     def window_attention(self) -> Callable[..., Tensor]:

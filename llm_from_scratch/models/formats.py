@@ -60,6 +60,11 @@ class Formats:
         kind = Q8_0 if name in (EMBEDDING, OUTPUT) else self.quantize
         return None if shape[1] % kind.block_weights else kind
 
+    def mostly_packed(self) -> bool:
+        """Whether more than half of the model's weights stay in blocks."""
+        sizes = {name: math.prod(info.shape) for name, info in self.checkpoint.tensors.items()}
+        return 2 * sum(sizes[name] for name in sizes if self.packed(name)) > sum(sizes.values())
+
     def dtype(self, name: str) -> torch.dtype:
         """The dtype that a tensor has if it is dense."""
         info, placement = self.checkpoint.tensors[name], self.placement

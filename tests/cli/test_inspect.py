@@ -20,6 +20,7 @@ def test_smollm2_is_described_without_loading_a_weight(command, smollm2, monkeyp
         "BF16": {"tensors": 272, "elements": facts["parameters"], "bytes": facts["weight_bytes"]}
     }
     assert facts["kv_cache_bytes_per_token"]["float32"] == 2 * 30 * 3 * 64 * 4
+    assert facts["kv_cache_bytes_per_token"]["int8"] == 2 * 30 * 3 * (64 + 4)
     assert facts["has_chat_template"]
 
     table = command("inspect", "--model", smollm2).out
@@ -80,7 +81,7 @@ def test_the_memory_to_run_is_what_loading_takes(command, bare, request, kind):
         keys = config.num_layers * llm.max_model_len * config.num_kv_heads * config.head_dim
         parts = {
             "weight_bytes": llm.weight_bytes,
-            "kv_cache_bytes": 2 * keys * llm.dtype.itemsize,
+            "kv_cache_bytes": 2 * keys * (2 if kind == "Q4_0" else 4),  # as simd keeps them
             "rope_bytes": rotary.cos.nbytes + rotary.sin.nbytes,
         }
         whole = {"max_model_len": llm.max_model_len, "total_bytes": sum(parts.values())}

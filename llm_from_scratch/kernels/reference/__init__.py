@@ -10,14 +10,18 @@ from llm_from_scratch.core.kernels.reference.attention import attention
 from llm_from_scratch.core.kernels.reference.embedding import embedding
 from llm_from_scratch.core.kernels.reference.flash_attention import flash_attention
 from llm_from_scratch.core.kernels.reference.linear import linear
-from llm_from_scratch.core.kernels.reference.paged_attention import paged_attention
 from llm_from_scratch.core.kernels.reference.ragged_attention import ragged_attention
 from llm_from_scratch.core.kernels.reference.rms_norm import rms_norm
 from llm_from_scratch.core.kernels.reference.rope import rope, rope_frequencies, rope_tables
 from llm_from_scratch.core.kernels.reference.sample import sample
 from llm_from_scratch.core.kernels.reference.silu_mul import silu_mul
 from llm_from_scratch.core.kernels.reference.softmax import softmax
-from llm_from_scratch.core.kernels.reference.write_cache import write_cache
+from llm_from_scratch.kernels.reference.int8_cache import (
+    dequantise_heads,
+    paged_attention,
+    quantise_heads,
+    write_cache,
+)
 from llm_from_scratch.kernels.reference.short_conv import short_conv
 from llm_from_scratch.kernels.reference.window_attention import slide, window_attention
 
@@ -26,10 +30,12 @@ __all__ = [
     "add",
     "argmax",
     "attention",
+    "dequantise_heads",
     "embedding",
     "flash_attention",
     "linear",
     "paged_attention",
+    "quantise_heads",
     "ragged_attention",
     "rms_norm",
     "rope",

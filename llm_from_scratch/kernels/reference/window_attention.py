@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llm_from_scratch.core.kernels.reference.attention import attention
-from llm_from_scratch.core.kernels.reference.paged_attention import paged_attention
 from llm_from_scratch.core.kernels.reference.ragged_attention import ragged_attention
+from llm_from_scratch.kernels.reference.int8_cache import paged_attention
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 

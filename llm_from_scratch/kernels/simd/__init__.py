@@ -34,5 +34,7 @@ SIMD = Backend(
     needs="numba",
     devices=("cpu",),
     activations="float32",  # a CPU's vector units work in it, so 16 bits would save nothing
+    quantised_cache="float16",  # such a model's products round the activations far more coarsely
+    int8_cache=True,
     capture=_capture,
 )
