@@ -12,6 +12,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import lower_builtin
 
 from llm_from_scratch.kernels.recording import recordable
+from llm_from_scratch.kernels.simd.language.pipeline import Helper, KernelCompiler
 from llm_from_scratch.kernels.simd.runtime.kernel_cache import KernelCache, cache_folder
 
 logger = logging.getLogger("llm_from_scratch")
@@ -28,7 +29,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     would see that nothing reads p afterwards, and drop the line.
     """
     parallel = "prange" in function.__code__.co_names and {"prange": True}
-    compiled = numba.njit(function, parallel=parallel, **OPTIONS)
+    compiled = numba.njit(function, parallel=parallel, pipeline_class=KernelCompiler, **OPTIONS)
     if CACHE_FOLDER:
         compiled._cache = KernelCache(function, CACHE_FOLDER)
     return recordable(compiled)
@@ -36,7 +37,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, **OPTIONS)
+    return Helper(function, **OPTIONS)
 
 
 class Address(NamedTuple):

@@ -1,0 +1,118 @@
+"""numba's compiler, made to do each piece of work once.
+
+Left alone, numba optimises a helper three times and turns it into machine code, and does all that
+again inside each caller, and each caller's caller. Here a helper stops at LLVM's code, and only the
+kernel, with all its helpers linked in, is optimised and becomes machine code.
+
+A compiler of one's own is a documented extension of numba. The libraries below are not, so every
+private name that the compiler relies on is in this file.
+"""
+
+import gc
+from typing import Any, NoReturn
+
+from llvmlite import binding as llvm
+from numba.core import codegen, ir
+from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.registry import CPUDispatcher
+from numba.core.untyped_passes import ReconstructSSA
+
+
+class KernelLibrary(codegen.JITCodeLibrary):
+    """The LLVM code of a kernel and its helpers."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        """Only move variables out of memory, which leaves a tenth as much to copy and link."""
+        module.data_layout = self._codegen._data_layout
+        passes, builder = llvm.create_new_module_pass_manager(), self._codegen._pass_builder()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class HelperLibrary(KernelLibrary):
+    """The LLVM code of a helper, which is only ever linked into its callers."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class WidenCounters(FunctionPass):
+    """Type a variable that starts at a constant and then changes as an integer from the outset.
+
+    numba would first take it for that constant, and compile each helper that it is passed to twice.
+    """
+
+    _name = "widen_counters"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        blocks = state.func_ir.blocks.values()
+        values = {a.target.name: a.value for block in blocks for a in block.find_insts(ir.Assign)}
+        for phi in values.values():
+            for value in phi.incoming_values if getattr(phi, "op", None) == "phi" else ():
+                while isinstance(value, ir.Var):
+                    value = values.get(value.name)
+                if isinstance(value, ir.Const) and type(value.value) is int:
+                    value.use_literal_type = False
+        return True
+
+
+class KernelCompiler(CompilerBase):
+    """From a kernel's Python to machine code."""
+
+    library = KernelLibrary
+
+    def define_pipelines(self) -> list[Any]:
+        passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(WidenCounters, ReconstructSSA)
+        passes.finalize()
+        return [passes]
+
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = self.library(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
+        collecting = gc.isenabled()
+        gc.disable()  # each full collection would walk through all of PyTorch's objects
+        try:
+            return super().compile_extra(function)
+        finally:
+            if collecting:
+                gc.enable()
+
+
+class HelperCompiler(KernelCompiler):
+    """From a helper's Python to LLVM code, which any function that numba compiles can call."""
+
+    library = HelperLibrary
+
+    def compile_extra(self, function: Any) -> Any:
+        self.state.flags.no_compile = True
+        return super().compile_extra(function)
+
+
+class Helper(CPUDispatcher):
+    """A function that is compiled for each set of types that compiled code calls it on."""
+
+    def __init__(self, function: Any, **options: Any) -> None:
+        options |= {"nopython": True, "no_cpython_wrapper": True}
+        super().__init__(function, targetoptions=options, pipeline_class=HelperCompiler)
+
+    def add_overload(self, compiled: Any) -> None:
+        key = object()  # numba knows a function by its entry point from Python, and there is none
+        self.targetctx.insert_user_function(key, compiled.fndesc, [compiled.library])
+        self.overloads[tuple(compiled.signature.args)] = compiled._replace(entry_point=key)
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise TypeError(f"{self.__name__} is a helper. Call it from a kernel, or from numba.njit.")
