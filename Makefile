@@ -19,6 +19,7 @@ PYTHON := $(VENV)/bin/python
 RUNTIME := $(VENV)/runtime.stamp
 DEV := $(VENV)/dev.stamp
 LLAMA_CPP := $(VENV)/llama-cpp.stamp
+LLAMA_CPP_AVX2 := $(VENV)/llama-cpp-avx2.stamp
 RAY := $(VENV)/ray.stamp
 OTHER_PYTHON := $(BASE_PYTHON)
 endif
@@ -32,10 +33,11 @@ export PROMPT
 HAS_PACKAGES := import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, \
 	"torch triton numba transformers psutil jinja2 pytest hypothesis".split())))
 
-.PHONY: help demo test test-full lint book lab sync notebooks bench llama-cpp gpu-check check-llama
+.PHONY: help demo test test-full lint book lab sync notebooks bench llama-cpp llama-cpp-avx2 \
+	gpu-check check-llama
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 demo: $(RUNTIME) ## Stream SmolLM2's answer to PROMPT
 	@"$(PYTHON)" -m llm_from_scratch generate --chat --temperature 0 $(ARGS) -- "$$PROMPT"
@@ -76,6 +78,8 @@ bench: $(DEV) ## Time the engine beside transformers; ARGS="--stand-in llama-3.2
 llama-cpp: $(LLAMA_CPP) ## Build llama.cpp for this CPU, as bench's peer on GGUF files
 	@"$(PYTHON)" -c 'import llama_cpp; print(llama_cpp.llama_print_system_info().decode())'
 
+llama-cpp-avx2: $(LLAMA_CPP) $(LLAMA_CPP_AVX2) ## Build it for AVX2 too, as the peer of bench --cpu avx2
+
 # A rented GPU machine often has the packages and no network, so this installs only as a last resort.
 gpu-check: ## On a GPU: run the kernel and engine tests, and time both
 	@for python in "$(PYTHON)" "$(OTHER_PYTHON)"; do \
@@ -113,4 +117,12 @@ $(VENV)/ray.stamp: pyproject.toml constraints.txt | $(VENV)/dev.stamp
 $(VENV)/llama-cpp.stamp: constraints.txt | $(VENV)/dev.stamp
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(VENV)/bin/python -m pip install --constraint constraints.txt \
 		--no-cache-dir --no-binary llama-cpp-python llama-cpp-python
+	@touch $@
+
+# In a folder of its own, where `bench --cpu avx2` looks for it.
+$(VENV)/llama-cpp-avx2.stamp: constraints.txt | $(VENV)/dev.stamp
+	CMAKE_ARGS="-DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON \
+		-DGGML_BMI2=ON -DLLAVA_BUILD=OFF" $(VENV)/bin/python -m pip install \
+		--constraint constraints.txt --no-cache-dir --no-deps --no-binary llama-cpp-python \
+		--upgrade --target $(VENV)/llama-cpp-avx2 llama-cpp-python
 	@touch $@

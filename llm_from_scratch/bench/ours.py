@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -9,10 +10,12 @@ from typing import Any
 
 import torch
 
+from llm_from_scratch.bench.instructions import require_held
 from llm_from_scratch.bench.machine import peak_gpu_bytes
+from llm_from_scratch.bench.player import BasePlayer, Tokens
 from llm_from_scratch.bench.results import OurRun, Setup
 from llm_from_scratch.bench.system import peak_resident_bytes
-from llm_from_scratch.bench.workload import SHORT_PROMPT, Stopwatch, Timing, Turn, Workload
+from llm_from_scratch.bench.workload import SHORT_PROMPT, Stopwatch, Workload
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.sampling.params import SamplingParams
 from llm_from_scratch.families.generate import generate_cached, generate_uncached
@@ -57,6 +60,7 @@ def measure(folder: Path, workload: Workload, options: dict[str, Any], dtype: st
     """Time the engine through its public interface, and the cache through the teaching loops."""
     llm = LLM(folder, **options, enable_prefix_caching=False)
     with llm, llm.model.running(llm.engine.threads):  # the teaching loops get the same threads
+        require_held(llm.backend, llm.device.type)
         require_room(llm, workload)
         llm.warm_up()
         watch = Stopwatch(llm.config.vocab_size, workload)
@@ -86,11 +90,12 @@ def measure(folder: Path, workload: Workload, options: dict[str, Any], dtype: st
         )
 
 
-class Player:
+class Player(BasePlayer):
     """This engine, taking turns with a peer. Its prefix cache keeps a long context between them."""
 
     def __init__(self, file: Path, workload: Workload, options: dict[str, Any]) -> None:
         self.llm = LLM(file, **options)
+        require_held(self.llm.backend, self.llm.device.type)
         require_room(self.llm, workload)
         self.llm.warm_up()
         self.watch = Stopwatch(self.llm.config.vocab_size, workload)
@@ -103,16 +108,17 @@ class Player:
         room = min(llm.max_model_len, llm.limits.pool_tokens)
         return Setup(llm.backend, str(llm.device), threads, llm.weight_bytes, room)
 
-    def play(self, turn: Turn) -> Timing:
-        return self.watch.time_once(partial(self._tokens, turn.kept), turn.prompt, turn.steps)
+    def keep(self, count: int) -> None:
+        self.context = self.context[:count]
 
     def peaks(self) -> tuple[int, int | None]:
         return peak_resident_bytes(), peak_gpu_bytes(self.llm.device)
 
-    def _tokens(self, kept: int, prompt: list[int], count: int) -> Iterator[int]:
-        self.context = self.context[:kept] + prompt
-        for piece in self.llm.stream(self.context, greedy(count)):
-            yield from piece.token_ids
+    def tokens(self, prompt: list[int], count: int) -> Tokens:
+        kept, self.context = len(self.context), self.context + prompt
+        with closing(self.llm.stream(self.context, greedy(count))) as pieces:
+            for piece in pieces:
+                yield from piece.token_ids
         whole_blocks = kept - kept % self.llm.limits.block_size
         if piece.completion and piece.completion.cached_tokens < whole_blocks:
             raise LLMError("The long context was dropped from the cache. Raise num_blocks.")

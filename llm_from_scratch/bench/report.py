@@ -44,6 +44,7 @@ def compare_rounds(
     measure: str, unit: str, ours: list[float], rivals: dict[str, list[float]]
 ) -> Comparison:
     """Our figures beside those of the rival with the highest median, round by round."""
+    rivals = {name: each for name, each in rivals.items() if len(each) == len(ours)}  # to the end
     if not rivals:
         return Comparison(measure, unit, median(ours), "", None, None)
     name = max(rivals, key=lambda name: median(rivals[name]))

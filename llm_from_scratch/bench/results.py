@@ -77,3 +77,6 @@ class Report:
     peers: list[Peer]
     comparisons: list[Comparison]
     notes: list[str]
+    cpu: str = "native"  # the instruction set that every engine was held to
+    # For each measure that was taken in turns, each player's rate in the rounds that it played.
+    rates: dict[str, dict[str, list[float]]] = field(default_factory=dict)

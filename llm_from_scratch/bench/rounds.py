@@ -6,74 +6,70 @@ apart see much the same machine, so their ratio holds when their rates do not.
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import count
 
 from llm_from_scratch.bench.isolate import Resident
-from llm_from_scratch.bench.workload import SHORT_PROMPT, Timing, Turn, Workload
+from llm_from_scratch.bench.workload import SHORT_PROMPT, Turn, Workload
 
 logger = logging.getLogger("llm_from_scratch")
 
 PAUSE_SECONDS = 0.25  # idle threads spin before they sleep: for 0.2 s in LLVM's OpenMP
-FILL_TOKENS = 512  # in one turn: what both engines compute at a time anyway
+WARM_UP_STEPS = 8
+# The share of the leader's rate that a setting needs to go on, after each of the first rounds.
+CUTS = (0.85, 0.95, 1.0)
 
-Rates = dict[str, list[float]]  # for each player, tokens a second in each round
+Rates = dict[str, list[float]]  # for each player, tokens a second in each round that it played
+
+
+def contenders(rates: Mapping[str, float], cut: float) -> list[str]:
+    """Those that have at least that share of the highest rate."""
+    return [name for name, rate in rates.items() if rate >= cut * max(rates.values())]
 
 
 class Match:
-    def __init__(self, players: Mapping[str, Resident], workload: Workload) -> None:
-        self.players, self.workload = players, workload
-        self.order = list(players)
+    """`settings` names the players that are one peer, of which only the fastest counts."""
 
-    def round(self, turn: Turn) -> dict[str, Timing]:
-        """Give every player the same turn. Whoever went last goes first next time."""
-        timings = {}
+    def __init__(
+        self, players: Mapping[str, Resident], workload: Workload, settings: Collection[str] = ()
+    ) -> None:
+        self.players, self.workload, self.settings = players, workload, settings
+        self.order, self.seeds = list(players), count()
+
+    def round(self, turn: Turn, out: Collection[str] = ()) -> dict[str, float]:
+        """The rate of all but those that sit out. Whoever went last goes first next time."""
+        turn, rates = replace(turn, seed=next(self.seeds)), {}
         for name in self.order:
-            time.sleep(PAUSE_SECONDS)
-            timings[name] = self.players[name].call("play", turn)
+            if name not in out:
+                time.sleep(PAUSE_SECONDS)
+                rates[name] = turn.rate(self.players[name].call("play", turn))
         self.order.reverse()
-        return timings
+        return rates
 
-    def rounds(self, turn: Turn, after: Callable[[], None] = lambda: None) -> tuple[Rates, Rates]:
-        """The prefill and decode rates of a turn, after a round to warm up."""
-        self.round(replace(turn, steps=min(turn.steps, 2)))
-        prefill: Rates = {name: [] for name in self.players}
-        decode: Rates = {name: [] for name in self.players}
-        for _ in range(self.workload.repeats):
-            for name, timing in self.round(turn).items():
-                prefill[name].append(turn.prompt / timing.first)
-                if turn.steps:
-                    decode[name].append(turn.steps / timing.rest)
+    def rounds(
+        self, turn: Turn, out: Collection[str] = (), after: Callable[[], None] = lambda: None
+    ) -> Rates:
+        """The rates of a turn, after a round to warm up. Settings that fall behind drop out."""
+        # Noise only ever slows a player, so a setting is judged by the best that it has done.
+        best = self.round(replace(turn, steps=min(turn.steps, WARM_UP_STEPS)), out)
+        rates: Rates = {name: [] for name in self.players if name in best}
+        for played in range(self.workload.repeats):
+            for name, rate in self.round(turn, out).items():
+                rates[name].append(rate)
+                best[name] = max(best[name], rate)
             after()
-        return prefill, decode
+            left = {name: best[name] for name in self.settings if name not in out}
+            if played < len(CUTS):
+                out = {*out, *left.keys() - contenders(left, CUTS[played])}
+        return rates
 
-    def prefill(self) -> Rates:
+    def prefill(self, kept: int = 0, out: Collection[str] = ()) -> Rates:
         logger.info("Timing prefill")
-        return self.rounds(Turn(0, self.workload.prompt_tokens, 0))[0]
+        return self.rounds(Turn(kept, self.workload.prompt_tokens, 0), out)
 
-    def decode(self, probe: Callable[[], float]) -> tuple[Rates, list[float]]:
-        """The rates, and what the probe of memory bandwidth found in each round."""
-        logger.info("Timing decode, and measuring memory bandwidth")
-        bandwidths = []
-
-        def measure() -> None:
-            time.sleep(PAUSE_SECONDS)
-            bandwidths.append(probe())
-
-        turn = Turn(0, SHORT_PROMPT, self.workload.decode_tokens)
-        return self.rounds(turn, after=measure)[1], bandwidths
-
-    def long_context(self, length: int) -> dict[str, Rates]:
-        """Fill each player's cache once, and time both phases on top of it. Keyed by measure."""
-        logger.info("Filling a context of %s tokens", f"{length:,}")
-        starts = range(0, length, FILL_TOKENS)
-        parts = [self.round(Turn(at, min(FILL_TOKENS, length - at), 0)) for at in starts]
-        fill = {name: [length / sum(part[name].first for part in parts)] for name in self.players}
-        logger.info("Timing prefill and decode in that context")
-        sizes = self.workload
-        prefill, decode = self.rounds(Turn(length, sizes.prompt_tokens, sizes.decode_tokens))
-        return {
-            f"prefill of {length:,} tokens": fill,
-            f"prefill after {length:,} tokens": prefill,
-            f"decode after {length:,} tokens": decode,
-        }
+    def decode(
+        self, kept: int = 0, out: Collection[str] = (), after: Callable[[], None] = lambda: None
+    ) -> Rates:
+        logger.info("Timing decode")
+        return self.rounds(Turn(kept, SHORT_PROMPT, self.workload.decode_tokens), out, after)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from llm_from_scratch.bench import ours
+from llm_from_scratch.bench.instructions import held_to
 from llm_from_scratch.bench.isolate import isolated
 from llm_from_scratch.bench.machine import hardware_name, memory_bandwidth
 from llm_from_scratch.bench.peers import cpu_backend, transformers
@@ -71,6 +72,7 @@ def benchmark(
         peers=peers,
         comparisons=comparisons,
         notes=notes,
+        cpu=held_to(),
     )
 
 

@@ -1,18 +1,20 @@
 """One whole benchmark of a GGUF file: this engine and llama.cpp, in turns."""
 
 import logging
+import time
 from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
-from llm_from_scratch.bench import ours
+from llm_from_scratch.bench import ours, rounds
+from llm_from_scratch.bench.instructions import held_to
 from llm_from_scratch.bench.isolate import Resident, isolated
-from llm_from_scratch.bench.machine import hardware_name, memory_bandwidth
+from llm_from_scratch.bench.long_context import time_long_context
+from llm_from_scratch.bench.machine import bandwidth_probe, hardware_name
 from llm_from_scratch.bench.peers import llama_cpp
 from llm_from_scratch.bench.report import compare_rounds
 from llm_from_scratch.bench.results import Comparison, OurRun, Peer, Report, Run, Setup
@@ -59,11 +61,13 @@ def benchmark_gguf(
                 notes.append(f"{PEER} was not timed. {error}")
 
         players = {OURS: us} | rivals
-        match, device = Match(players, workload), torch.device(setup.device)
+        match, device = Match(players, workload, settings=rivals), torch.device(setup.device)
         prefill = match.prefill()
-        decode, bandwidths = match.decode(partial(memory_bandwidth, device, setup.threads))
+        decode, bandwidths = _decode_and_bandwidth(match, device, setup.threads)
         measures = {"prefill": prefill, "decode": decode}
-        measures |= match.long_context(long_context) if long_context else {}
+        if long_context:
+            teams = llama_cpp.TEAMS if rivals else []
+            measures |= time_long_context(match, long_context, prefill, teams)
         runs = [
             Run(name, median(prefill[name]), median(decode[name]), *player.call("peaks"))
             for name, player in players.items()
@@ -93,8 +97,35 @@ def benchmark_gguf(
         ours=run,
         peers=peers,
         comparisons=rows,
-        notes=notes,
+        notes=notes + _sat_out(measures),
+        cpu=held_to(),
+        rates=measures,
     )
+
+
+def _decode_and_bandwidth(
+    match: Match, device: torch.device, threads: int
+) -> tuple[Rates, list[float]]:
+    """The rates, and the memory's bandwidth in each of the same rounds."""
+    probe, bandwidths = bandwidth_probe(device, threads), []
+
+    def measure() -> None:
+        time.sleep(rounds.PAUSE_SECONDS)
+        bandwidths.append(probe())
+
+    return match.decode(after=measure), bandwidths
+
+
+def _sat_out(measures: dict[str, Rates]) -> list[str]:
+    """A note on the settings that did not play every round."""
+    lines = [
+        f"  {measure}: {name}, after {len(each)} ({median(each):,.1f} tokens/s)"
+        for measure, rates in measures.items()
+        for name, each in rates.items()
+        if len(each) < len(rates[OURS])
+    ]
+    heading = f"These settings of {PEER} were behind its best, and stopped after so many rounds:"
+    return ["\n".join([heading, *lines])] if lines else []
 
 
 def _load_peer(
@@ -104,13 +135,14 @@ def _load_peer(
     if setup.device != "cpu":
         raise LLMError("It is a peer only on the CPU. Add --device cpu.")
     build = isolated(llama_cpp.native_build)  # a build for another CPU may crash
-    copies = len(llama_cpp.SETTINGS) * _file_bytes(checkpoint)
+    # Each that repacks has a copy of its own. The others share the pages of the file.
+    copies = (1 + sum(s.repack for s in llama_cpp.SETTINGS.values())) * _file_bytes(checkpoint)
     require_memory(copies, torch.device("cpu"), "Its weights", "Free some, or use a smaller file.")
     rivals = {}
-    for name, flash_attention in llama_cpp.SETTINGS.items():
+    for name, setting in llama_cpp.SETTINGS.items():
         logger.info("Loading %s with %s", PEER, name)
         sizes = workload, long_context + workload.context, setup.threads
-        player = Resident(llama_cpp.Player, checkpoint.source, *sizes, flash_attention)
+        player = Resident(llama_cpp.Player, checkpoint.source, *sizes, setting)
         rivals[name] = stack.enter_context(closing(player))
     return build, rivals
 

@@ -58,6 +58,11 @@ class Turn:
     kept: int  # tokens that are in its cache already
     prompt: int  # new tokens after those
     steps: int
+    seed: int | None = None  # for the prompt, so that a player may miss a round and keep in step
+
+    def rate(self, timing: Timing) -> float:
+        """Tokens a second: those of decode if there are steps, and otherwise of prefill."""
+        return self.steps / timing.rest if self.steps else self.prompt / timing.first
 
 
 class Stopwatch:

@@ -5,6 +5,7 @@ import json
 from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 
+from llm_from_scratch.bench.instructions import hold
 from llm_from_scratch.bench.results import Report
 from llm_from_scratch.bench.workload import LONG_CONTEXT, ROUNDS, SHORT_PROMPT, Workload
 from llm_from_scratch.cli.options import ENGINE_FLAGS, add_flags, add_model_flag, given, whole
@@ -56,6 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=200,
         **whole("with --http: N clients (200) hang up, stall, idle and send oversized prompts"),
     )
+    parser.add_argument(
+        "--cpu",
+        choices=["native", "avx2"],
+        default="native",
+        help="the instructions that this engine and its peers may use (default: %(default)s)",
+    )
     parser.add_argument("--no-peers", action="store_true", help="time this engine alone")
     parser.add_argument("--json", action="store_true", help="print JSON, not a table")
     add_flags(parser, "workload", WORKLOAD_FLAGS)
@@ -63,6 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with hold(args.cpu):
+        return run_held(args)
+
+
+def run_held(args: argparse.Namespace) -> int:
     if args.http:
         return run_http(args)
     if args.unruly is not None:
@@ -145,7 +157,7 @@ def run_http(args: argparse.Namespace) -> int:
 def run_kernels(args: argparse.Namespace) -> int:
     unused = given(args, WORKLOAD_FLAGS | OPTIONS).keys() - {"device", "dtype"}
     other_model = args.model != DEFAULT_MODEL or args.stand_in not in (None, "llama-3.2-1b", "tiny")
-    if unused or other_model or args.no_peers or args.gguf:
+    if unused or other_model or args.no_peers or args.gguf or args.cpu != "native":
         raise LLMError(
             "--kernels has sizes of its own. Give it only --device, --dtype, --json or "
             "--stand-in tiny."

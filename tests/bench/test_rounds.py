@@ -2,6 +2,7 @@ import pytest
 
 from llm_from_scratch import LLMError
 from llm_from_scratch.bench import ours, rounds
+from llm_from_scratch.bench.long_context import time_long_context
 from llm_from_scratch.bench.report import compare_rounds, ratio_and_range
 from llm_from_scratch.bench.workload import Timing, Turn, Workload
 
@@ -15,33 +16,76 @@ class Steady:
         self.name, self.seconds, self.log = name, seconds, log
 
     def call(self, method, turn):
-        self.log.append((self.name, turn))
-        return Timing(turn.prompt * self.seconds, turn.steps * self.seconds * 2)
+        self.log.append((self.name, turn if method == "play" else method))
+        if method != "play":
+            return None
+        seconds = self.seconds.pop(0) if isinstance(self.seconds, list) else self.seconds
+        return Timing(turn.prompt * seconds, turn.steps * seconds * 2)
 
 
-@pytest.fixture
-def match(monkeypatch):
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
     monkeypatch.setattr(rounds, "PAUSE_SECONDS", 0)
+
+
+def steady_match(rates, workload=TOY, settings=()):
+    """Players with these prefill rates, or with a list of one for each turn. Decode's are half."""
     log = []
-    return rounds.Match({"a": Steady("a", 1 / 8, log), "b": Steady("b", 1 / 4, log)}, TOY), log
-
-
-def test_players_alternate_and_the_probe_shares_their_rounds(match):
-    match, log = match
-    rates, probes = match.decode(lambda: log.append(("|", None)) or 7)
-    assert "".join(name for name, _ in log) == "ab" + "ba|ab|"  # the first round warms up
-    assert (rates, probes) == ({"a": [4, 4], "b": [2, 2]}, [7, 7])
-
-
-def test_a_long_context_is_filled_once(match):
-    match, log = match
-    assert match.long_context(1100) == {
-        "prefill of 1,100 tokens": {"a": [8], "b": [4]},
-        "prefill after 1,100 tokens": {"a": [8, 8], "b": [4, 4]},
-        "decode after 1,100 tokens": {"a": [4, 4], "b": [2, 2]},
+    players = {
+        name: Steady(name, [1 / r for r in rate] if isinstance(rate, list) else 1 / rate, log)
+        for name, rate in rates.items()
     }
-    turns = [(turn.kept, turn.prompt) for name, turn in log if name == "b"]
-    assert turns == [(0, 512), (512, 512), (1024, 76)] + [(1100, 20)] * 3
+    return rounds.Match(players, workload, settings), log
+
+
+def test_players_alternate_and_the_probe_shares_their_rounds():
+    match, log = steady_match({"a": 8, "b": 4})
+    rates = match.decode(after=lambda: log.append(("|", None)))
+    assert "".join(name for name, _ in log) == "ab" + "ba|ab|"  # the first round warms up
+    assert rates == {"a": [4, 4], "b": [2, 2]}
+
+
+def test_settings_drop_out_the_sooner_the_further_behind_they_are():
+    unlucky = [100, 30, 100, 100, 100, 100]  # the best, though its first round was disturbed
+    speeds = {"ours": 1, "slow": 80, "near": 90, "nearer": 97, "best": unlucky}
+    match, log = steady_match(speeds, Workload(repeats=5), settings=list(speeds)[1:])
+    rates = match.prefill()
+    assert [len(each) for each in rates.values()] == [5, 1, 2, 3, 5]
+    seeds = {name: [turn.seed for who, turn in log if who == name] for name in speeds}
+    assert seeds["ours"] == seeds["best"] == sorted(set(seeds["ours"]))
+
+    row = compare_rounds("prefill", "tokens/s", rates.pop("ours"), rates | {"lucky": [999]})
+    assert (row.against, row.theirs) == ("best", pytest.approx(100))
+
+
+def test_a_long_context_is_filled_once_by_the_fastest_of_each_team():
+    speeds = {"ours": 8, "a1": 2, "a2": 4, "b1": 1, "b2": 2}
+    match, log = steady_match(speeds, settings=list(speeds)[1:])
+    short = {"a1": [4], "a2": [3.9], "b1": [1], "b2": [2]}  # too close to call, for team a
+    assert time_long_context(match, 1100, short, [["a1", "a2"], ["b1", "b2"]]) == {
+        "prefill of 1,100 tokens": {"ours": [8], "a2": [4], "b2": [2]},
+        "prefill after 1,100 tokens": {
+            "ours": [8, 8],
+            "a1": [2],
+            "a2": [4, 4],
+            "b1": [1],
+            "b2": [2],
+        },
+        "decode after 1,100 tokens": {
+            "ours": [4, 4],
+            "a1": [1],
+            "a2": [2, 2],
+            "b1": [0.5],
+            "b2": [1],
+        },
+    }
+
+    def turns(player):
+        return [t if isinstance(t, str) else (t.kept, t.prompt) for who, t in log if who == player]
+
+    assert turns("a2")[:5] == [(0, 512), (512, 512), (1024, 76), "save_cache", (1100, 20)]
+    assert turns("a1")[:3] == [(0, 512), "load_cache", (1100, 20)]
+    assert turns("b1")[:2] == ["load_cache", (1100, 20)]
 
 
 def test_a_ratio_is_the_median_of_the_rounds_against_the_faster_setting():

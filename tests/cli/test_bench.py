@@ -141,10 +141,12 @@ def test_a_whole_benchmark_beside_llama_cpp(command, gguf_folder):
     flags = ["--gguf", "Q4_0", "--long-context", 64, "--repeats", 3, "--json"]
     report = json.loads(command("bench", *TOY_GGUF, *flags).out)
     [peer], rows = report["peers"], {row["measure"]: row for row in report["comparisons"]}
-    assert (report["stand_in"], report["notes"]) == (True, [])
+    assert report["stand_in"]
+    assert len(peer["runs"]) == 4
     assert report["ours"]["dtype"].startswith("Q4_0")
     assert peer["system_info"].startswith("CPU")
-    assert rows["decode"]["theirs"] == max(run["decode"] for run in peer["runs"])
+    _, *theirs = report["rates"]["decode"].values()
+    assert rows["decode"]["theirs"] == max(median(each) for each in theirs if len(each) == 3)
     assert all(run["peak_resident_bytes"] < 200e6 for run in peer["runs"])  # it has no PyTorch
     for measure in ("prefill", "decode", "prefill after 64 tokens", "decode after 64 tokens"):
         assert len(rows[measure]["rounds"]) == 3

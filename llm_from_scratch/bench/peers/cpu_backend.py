@@ -13,7 +13,7 @@ from llm_from_scratch.bench.isolate import Resident, isolated
 from llm_from_scratch.bench.report import compare_rounds
 from llm_from_scratch.bench.results import Comparison
 from llm_from_scratch.bench.rounds import Match
-from llm_from_scratch.bench.workload import SHORT_PROMPT, Turn, Workload
+from llm_from_scratch.bench.workload import Workload
 from llm_from_scratch.kernels.ops import choose_backend
 from llm_from_scratch.llm import LLM
 
@@ -31,7 +31,7 @@ def compare(folder: Path, workload: Workload, options: dict[str, Any]) -> list[C
             players[backend] = stack.enter_context(closing(player))
         match = Match(players, workload)
         prefill = match.prefill()
-        _, decode = match.rounds(Turn(0, SHORT_PROMPT, workload.decode_tokens))
+        decode = match.decode()
     rows = [
         compare_rounds(measure, "tokens/s", rates[asked], {f"the {native} back end": rates[native]})
         for measure, rates in (("prefill", prefill), ("decode", decode))

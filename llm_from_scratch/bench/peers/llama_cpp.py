@@ -1,16 +1,31 @@
-"""Timing llama.cpp at its best: built for this CPU, with repacked weights, in a bare loop."""
+"""Timing llama.cpp at its best: built for this CPU, at each of its settings, in a bare loop."""
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from llm_from_scratch.bench.instructions import AVX2_FEATURES, held_to, host_features
 from llm_from_scratch.bench.peers.llama_cpp_binding import INSTALL, Context, Model, library
-from llm_from_scratch.bench.system import peak_resident_bytes
-from llm_from_scratch.bench.workload import Stopwatch, Timing, Turn, Workload
+from llm_from_scratch.bench.player import BasePlayer, Tokens
+from llm_from_scratch.bench.workload import Stopwatch, Workload
 from llm_from_scratch.core.errors import LLMError
 
-# Which is faster depends on the measure and the machine, so both are timed.
-SETTINGS = {"flash attention": True, "no flash attention": False}
+
+class Setting(NamedTuple):
+    flash_attention: bool
+    repack: bool
+
+
+# Which is fastest depends on the phase, the file's types and the machine, so all are timed.
+SETTINGS = {
+    "flash attention": Setting(True, True),
+    "no flash attention": Setting(False, True),
+    "flash attention, no repacking": Setting(True, False),
+    "no flash attention, no repacking": Setting(False, False),
+}
+# Those that can load each other's KV cache. Without flash attention, its values are transposed.
+TEAMS = [[name for name, s in SETTINGS.items() if s.flash_attention == on] for on in (True, False)]
 
 # The instructions that decide llama.cpp's speed: LLVM's name for each, and llama.cpp's.
 VECTOR_FEATURES = {
@@ -30,15 +45,12 @@ VECTOR_FEATURES = {
 
 def native_build() -> tuple[str, str]:
     """The version and the system info of the installed llama.cpp, if it is a fair peer."""
-    from llvmlite.binding import get_host_cpu_features
-
     api = library()
     info = api.llama_print_system_info().decode().strip(" |")
-    try:
-        host = get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot ask every operating system
-        host = {}
-    require_features(info, host)
+    if held_to() == "avx2":
+        require_avx2(info)
+    else:
+        require_features(info, host_features())
     return f"from llama-cpp-python {api.__version__}", info
 
 
@@ -52,19 +64,33 @@ def require_features(system_info: str, host: Mapping[str, bool]) -> None:
         )
 
 
-class Player:
+def require_avx2(system_info: str) -> None:
+    built = set(re.findall(r"(\w+) = 1\b", system_info)) & {*VECTOR_FEATURES.values()}
+    if built != {name for key, name in VECTOR_FEATURES.items() if key in AVX2_FEATURES}:
+        raise LLMError(
+            f"It was not built for AVX2 alone. It reports: {system_info}. Run `make "
+            "llama-cpp-avx2`, or set LLAMA_CPP_LIB_PATH to the lib folder of such a build."
+        )
+
+
+class Player(BasePlayer):
     """llama.cpp, taking turns with this engine."""
 
     def __init__(
-        self, file: Path, workload: Workload, length: int, threads: int, flash_attention: bool
+        self, file: Path, workload: Workload, length: int, threads: int, setting: Setting
     ) -> None:
-        model = Model(file)
-        self.context = Context(model, length, threads, flash_attention)
+        model = Model(file, setting.repack)
+        self.context = Context(model, length, threads, setting.flash_attention)
         self.watch = Stopwatch(model.vocab_size, workload)
 
-    def play(self, turn: Turn) -> Timing:
-        self.context.keep(turn.kept)
-        return self.watch.time_once(self.context.greedy_tokens, turn.prompt, turn.steps)
+    def keep(self, count: int) -> None:
+        self.context.keep(count)
 
-    def peaks(self) -> tuple[int, None]:
-        return peak_resident_bytes(), None
+    def tokens(self, prompt: list[int], count: int) -> Tokens:
+        return self.context.greedy_tokens(prompt, count)
+
+    def save_cache(self, file: Path) -> None:
+        self.context.save(file)
+
+    def load_cache(self, file: Path) -> None:
+        self.context.load(file)

@@ -4,7 +4,7 @@ out, so that they cost it no time."""
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -64,12 +64,12 @@ def quantise(source: Path, target: Path, type: str) -> None:
 
 
 class Model:
-    """A file's weights, loaded with llama.cpp's defaults, on the CPU."""
+    """A file's weights, on the CPU. By default llama.cpp repacks them to suit its kernels."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, repack: bool = True) -> None:
         self.api = api = library()
         params = api.llama_model_default_params()
-        params.n_gpu_layers = 0
+        params.n_gpu_layers, params.use_extra_bufts = 0, repack
         self.handle = api.llama_model_load_from_file(os.fsencode(file), params)
         if not self.handle:
             raise LLMError(f"llama.cpp cannot load {file}. Try a newer llama-cpp-python.")
@@ -107,7 +107,20 @@ class Context:
         if not self.api.llama_memory_seq_rm(self.api.llama_get_memory(self.handle), 0, count, -1):
             raise LLMError("llama.cpp cannot rewind this model's cache. Set --long-context 0.")
 
-    def greedy_tokens(self, prompt: list[int], count: int) -> Iterator[int]:
+    def save(self, file: Path) -> None:
+        """Write the cache, for a context that has the same attention setting."""
+        none = (self.api.llama_token * 0)()
+        if not self.api.llama_state_seq_save_file(self.handle, os.fsencode(file), 0, none, 0):
+            raise LLMError(f"llama.cpp cannot write {file}. Free some disk, or set TMPDIR.")
+
+    def load(self, file: Path) -> None:
+        """Replace the cache with one that was saved."""
+        none, count = (self.api.llama_token * 1)(), ctypes.c_size_t()
+        path = os.fsencode(file)
+        if not self.api.llama_state_seq_load_file(self.handle, path, 0, none, 1, count):
+            raise LLMError("llama.cpp cannot load a cache that it saved. Set --long-context 0.")
+
+    def greedy_tokens(self, prompt: list[int], count: int) -> Generator[int, None, None]:
         """Continue what the cache holds with a prompt, and then with `count` tokens."""
         for _ in range(count):
             prompt = [int(self.feed(prompt).argmax())]
