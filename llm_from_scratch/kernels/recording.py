@@ -77,10 +77,14 @@ class Recording(TorchFunctionMode):
     def replay(self) -> None:
         for function, arguments, verdict in self.calls:
             if function(*arguments) != verdict:
-                raise LLMError(
-                    f"A replay of {function.__name__} met inputs that its recording does not fit. "
-                    "Use enforce_eager=True to see which."
-                )
+                raise misfit_in_replay(function)
+
+
+def misfit_in_replay(kernel: Callable[..., Any]) -> LLMError:
+    return LLMError(
+        f"A replay of {kernel.__name__} met inputs that its recording does not fit. "
+        "Use enforce_eager=True to see which."
+    )
 
 
 def record(step: Callable[[], T]) -> tuple[Recording, T]:

@@ -23,7 +23,7 @@ def _kernels(**options: bool) -> Kernels:
 
 
 def _capture(device: "torch.device") -> "Capture":
-    from llm_from_scratch.kernels.simd.runtime.threads import capture
+    from llm_from_scratch.kernels.simd.runtime.replay import capture
 
     return capture
 

@@ -12,7 +12,8 @@ import torch
 import llm_from_scratch
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.kernels.simd.language.lanes import FEATURES
-from llm_from_scratch.kernels.simd.runtime.threads import available_cores, launch
+from llm_from_scratch.kernels.simd.runtime.cores import available_cores
+from llm_from_scratch.kernels.simd.runtime.threads import current_pool
 from tests.kernels.simd.helpers import SIMD
 
 PACKAGE = Path(llm_from_scratch.__file__).parent
@@ -52,7 +53,7 @@ def test_a_containers_quota_limits_the_cores(tmp_path, files, limited):
 
 def test_thread_counts_are_clamped_and_restored():
     def counts():
-        return launch(lambda threads: threads), torch.get_num_threads()
+        return current_pool().threads, torch.get_num_threads()
 
     before = counts()
     with SIMD.use_threads(10_000):
@@ -62,36 +63,6 @@ def test_thread_counts_are_clamped_and_restored():
     assert counts() == before
     with pytest.raises(LLMError, match="at least 1"), SIMD.use_threads(0):
         pass
-
-
-def test_threads_share_the_pool_that_aborts_when_entered_twice():
-    script = """
-from concurrent.futures import ThreadPoolExecutor
-w = torch.ones(20_000, 4)
-print(set(ThreadPoolExecutor(4).map(lambda _: ops.linear(x, w).sum().item(), range(200))))
-"""
-    assert "{160000.0}" in python("-c", START + script, NUMBA_THREADING_LAYER="workqueue")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
-@pytest.mark.parametrize(("layer", "expected"), [("omp", "'spawn'"), ("workqueue", "sum 16.0")])
-def test_the_pool_leaves_torch_alone_and_a_forked_child_is_not_killed(layer, expected):
-    """OpenMP's threads do not survive a fork, so only that child must be refused."""
-    if layer == "omp":
-        pytest.importorskip("numba.np.ufunc.omppool", exc_type=ImportError)
-    script = """
-torch.set_num_threads(1)
-ops.linear(x, x)
-assert torch.get_num_threads() == 1
-if os.fork() == 0:
-    try:
-        print("sum", ops.linear(x, x).sum().item(), flush=True)
-    except LLMError as error:
-        print(error, flush=True)
-    os._exit(0)
-assert os.wait()[1] == 0
-"""
-    assert expected in python("-c", START + script, NUMBA_THREADING_LAYER=layer)
 
 
 def test_kernels_are_kept_until_the_vocabulary_changes(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from llm_from_scratch import LLM, LLMError, SamplingParams
-from llm_from_scratch.kernels.simd.runtime.threads import capture
+from llm_from_scratch.kernels.simd.runtime.replay import capture
 from tests.kernels.simd.helpers import SIMD, ints, same
 from tests.standins import SHAPES, assert_idle, random_prompt
 

@@ -25,11 +25,9 @@ BACK_END = "llm_from_scratch.kernels.simd"
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It is compiled on first use, and kept on disk.
 
-    A kernel with a `prange` must write through `store` or a helper, never by `p[i] = x`: numba
-    would see that nothing reads p afterwards, and drop the line.
+    It runs without the GIL, and its arguments are numbers, dtypes and tuples of those.
     """
-    parallel = "prange" in function.__code__.co_names and {"prange": True}
-    compiled = numba.njit(function, parallel=parallel, pipeline_class=KernelCompiler, **OPTIONS)
+    compiled = numba.njit(function, nogil=True, pipeline_class=KernelCompiler, **OPTIONS)
     if CACHE_FOLDER:
         compiled._cache = KernelCache(function, CACHE_FOLDER)
     return recordable(compiled)

@@ -119,18 +119,6 @@ def _prefetch(b: Any, p: Address, keep: int) -> None:
         )
 
 
-@intrinsic(types.CPointer(types.int64))
-def task_queue(b: Any) -> Any:
-    """A counter, from which threads `take` the numbers 0, 1, 2, ..."""
-    return cgutils.alloca_once_value(b, I64(0))
-
-
-@intrinsic(types.int64)
-def take(b: Any, queue: Address, thread: Any) -> Any:
-    """The next task. Naming the thread stops numba from moving the call out of its `prange`."""
-    return b.atomic_rmw("add", queue.value, I64(1), "monotonic")
-
-
 # Between memory and vectors.
 
 

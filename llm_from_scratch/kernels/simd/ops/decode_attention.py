@@ -8,10 +8,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import count_threads, parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     add_inner,
     add_outer,
@@ -29,8 +29,6 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     store,
     store_sums,
     store_tile,
-    take,
-    task_queue,
     zero_tile,
 )
 from llm_from_scratch.kernels.simd.ops.pages import (
@@ -166,24 +164,23 @@ def _count_splits(pages: Pages, sequence: int, threads: int) -> int:
 
 
 @helper
-def _work(
-    pages: Pages, threads: int, thread: int, queue: Any, scratch: Any, results: Any, size: int
-) -> None:
-    sequence, start = 0, 0  # start: the sequence's first task
-    task = take(queue, thread)
-    while sequence < pages.sequences:
-        splits, length = _count_splits(pages, sequence, threads), pages.context_lens[sequence]
-        keys = min(length, pages.window)
-        while task < start + splits:
-            first, end = keys * (task - start) // splits, keys * (task - start + 1) // splits
-            result = results + task * size
-            _attend(pages, sequence, length - keys + first, end - first, scratch, result)
-            task = take(queue, thread)
-        sequence, start = sequence + 1, start + splits
+def _task(task: int, pages: Pages, threads: int, results: Any, size: int) -> None:
+    sequence, split = np.int64(0), task
+    while split >= _count_splits(pages, sequence, threads):
+        split -= _count_splits(pages, sequence, threads)
+        sequence += 1
+    splits = _count_splits(pages, sequence, threads)
+    length = pages.context_lens[sequence]
+    keys = min(length, pages.window)
+    first, end = keys * split // splits, keys * (split + 1) // splits
+    group, dim = _padded(pages)
+    scratch = allocate(pages.kv_heads * group * (dim + SPLIT))
+    _attend(pages, sequence, length - keys + first, end - first, scratch, results + task * size)
+    free(scratch)
 
 
 @kernel
-def decode_attention_kernel(threads: int, numbers: Any, dtype: Any) -> int:
+def decode_attention_kernel(pool: int, numbers: Any, dtype: Any) -> int:
     """Attend for the sequences with one query, and zero the other rows. Return `most_queries`."""
     pages = open_pages(numbers, dtype)
     most: int = most_queries(pages)
@@ -192,24 +189,18 @@ def decode_attention_kernel(threads: int, numbers: Any, dtype: Any) -> int:
     count = pages.tokens * pages.heads * pages.head_dim
     for i in range(0, count, LANES):
         store(pages.out + i, splat(0.0), count - i)
-    tasks = 0
+    tasks, threads = 0, count_threads(pool)
     for sequence in range(pages.sequences):
         tasks += _count_splits(pages, sequence, threads)
     group, dim = _padded(pages)
-    rows = pages.kv_heads * group
-    scratch_size, size = rows * (dim + SPLIT), rows * (dim + 4)
-    memory = allocate(threads * scratch_size + tasks * size)
-    results = memory + threads * scratch_size
-
-    queue = task_queue()
-    for thread in prange(threads):
-        scratch = memory + np.int64(thread) * scratch_size
-        _work(open_pages(numbers, dtype), threads, thread, queue, scratch, results, size)
+    size = pages.kv_heads * group * (dim + 4)
+    results = allocate(tasks * size)
+    parallel(pool, tasks, _task, pages, threads, results, size)
     merged = 0
     for sequence in range(pages.sequences):
         splits = _count_splits(pages, sequence, threads)
         if splits:
             _merge(pages, sequence, results + merged * size, splits, size)
             merged += splits
-    free(memory)
+    free(results)
     return most

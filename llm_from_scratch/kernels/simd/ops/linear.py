@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     add_inner,
     load,
@@ -22,6 +22,7 @@ from llm_from_scratch.kernels.simd.runtime.tensors import STORED, activations, e
 from llm_from_scratch.kernels.simd.runtime.threads import launch
 
 ROWS = 4  # of the weight at once, which share each load of x
+TASK_ROWS = 8 * ROWS
 WORTH_PACKING = 32  # tokens, from which it is quicker to pack the weight, even for one product
 
 
@@ -34,15 +35,10 @@ def _dots(sums: Any, x: Any, rows: Any, width: int, out: Any) -> None:
     store_sums(out, 1, sums)
 
 
-@kernel
-def linear_kernel(
-    threads: int, x_at: int, weight_at: int, dtype: Any, out_at: int, tokens: int, width: int,
-    outputs: int,
-) -> None:  # fmt: skip
-    xs, weight = pointer(x_at, np.float32), pointer(weight_at, dtype)
-    outs = pointer(out_at, np.float32)
-    for group in prange((outputs + ROWS - 1) // ROWS):
-        first = np.int64(group) * ROWS
+@helper
+def _some_rows(task: int, xs: Any, weight: Any, outs: Any, sizes: Any) -> None:
+    tokens, width, outputs = sizes
+    for first in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, outputs), ROWS):
         for token in range(tokens):
             x, out = xs + token * width, outs + token * outputs
             if first + ROWS <= outputs:
@@ -50,6 +46,20 @@ def linear_kernel(
             else:
                 for row in range(first, outputs):
                     _dots(zero_tile(1), x, weight + row * width, width, out + row)
+
+
+@kernel
+def linear_kernel(
+    pool: int, x_at: int, weight_at: int, dtype: Any, out_at: int, tokens: int, width: int,
+    outputs: int,
+) -> None:  # fmt: skip
+    x, weight, out = (
+        pointer(x_at, np.float32),
+        pointer(weight_at, dtype),
+        pointer(out_at, np.float32),
+    )
+    tasks = (outputs + TASK_ROWS - 1) // TASK_ROWS
+    parallel(pool, tasks, _some_rows, x, weight, out, (tokens, width, outputs))
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

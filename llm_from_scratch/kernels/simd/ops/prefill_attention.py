@@ -8,10 +8,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     allocate,
     exp,
@@ -22,8 +22,6 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     splat,
     stack,
     store,
-    take,
-    task_queue,
 )
 from llm_from_scratch.kernels.simd.ops.pages import Pages, count_queries, locate, open_pages
 from llm_from_scratch.kernels.simd.ops.products.multiply import multiply
@@ -110,22 +108,18 @@ def _attend(pages: Pages, sequence: int, kv_head: int, first_row: int, rows: int
 
 
 @helper
-def _work(pages: Pages, most_queries: int, thread: int, queue: Any) -> None:
+def _task(task: int, pages: Pages, parts: int) -> None:
     group = pages.heads // pages.kv_heads
-    parts = (most_queries * group + ROWS - 1) // ROWS
-    task = take(queue, thread)
-    while task < pages.sequences * pages.kv_heads * parts:
-        sequence, kv_head = divmod(task // parts, pages.kv_heads)
-        first_row = (parts - 1 - task % parts) * ROWS  # the last rows see most keys, so go first
-        queries = count_queries(pages, sequence)
-        if queries > 1 and first_row < queries * group:
-            _attend(pages, sequence, kv_head, first_row, min(ROWS, queries * group - first_row))
-        task = take(queue, thread)
+    sequence, kv_head = divmod(task // parts, pages.kv_heads)
+    first_row = (parts - 1 - task % parts) * ROWS  # the last rows see most keys, so go first
+    queries = count_queries(pages, sequence)
+    if queries > 1 and first_row < queries * group:
+        _attend(pages, sequence, kv_head, first_row, min(ROWS, queries * group - first_row))
 
 
 @kernel
-def prefill_attention_kernel(threads: int, numbers: Any, dtype: Any, most_queries: int) -> None:
+def prefill_attention_kernel(pool: int, numbers: Any, dtype: Any, most_queries: int) -> None:
     """Attend for the sequences with more than one query."""
-    queue = task_queue()
-    for thread in prange(threads):
-        _work(open_pages(numbers, dtype), most_queries, thread, queue)
+    pages = open_pages(numbers, dtype)
+    parts = (most_queries * (pages.heads // pages.kv_heads) + ROWS - 1) // ROWS
+    parallel(pool, pages.sequences * pages.kv_heads * parts, _task, pages, parts)

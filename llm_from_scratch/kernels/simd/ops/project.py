@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from llm_from_scratch.core.weights import Weight
-from llm_from_scratch.kernels.simd.ops.add import add
 from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels
 from llm_from_scratch.kernels.simd.ops.products.block_product import block_product_kernel
 from llm_from_scratch.kernels.simd.ops.products.dense_product import dense_product_kernel
 from llm_from_scratch.kernels.simd.ops.products.panels import pack
 from llm_from_scratch.kernels.simd.ops.products.product import ADD, GATE, PLAIN
-from llm_from_scratch.kernels.simd.ops.silu_mul import silu_mul
 from llm_from_scratch.kernels.simd.runtime.tensors import STORED, activations, empty, floats, misfit
 from llm_from_scratch.kernels.simd.runtime.threads import launch
 from llm_from_scratch.quantised.stack import Stack
@@ -23,6 +20,11 @@ def _kernel_for(packed: Weight) -> tuple[Any, Any]:
     if isinstance(packed.format, BlockPanels):
         return block_product_kernel, packed.format.layout.dtype
     return dense_product_kernel, STORED[packed.data.dtype]
+
+
+def _read_alike(first: Weight, second: Weight) -> bool:
+    alike = first.format is second.format and first.data.dtype is second.data.dtype
+    return alike and not isinstance(first, Stack)
 
 
 def _project(
@@ -38,14 +40,8 @@ def _project(
     (tokens, width), (outputs, inputs) = x.shape, weight.shape
     if width != inputs:
         raise misfit("the matrix product", x=x, weight=weight)
-    if isinstance(weight, Stack):
-        out = torch.cat([_project(x, part, norm, eps) for part in weight.parts], dim=1)
-        if gate is not None:
-            return silu_mul(_project(x, gate, norm, eps), out)
-        return out if residual is None else add(out, residual)
-    weight, out = pack(weight), empty(tokens, outputs)
-    kernel, dtype = _kernel_for(weight)
-    out_at, norm_at, gate_at, other_at, finish = out.data_ptr(), 0, 0, 0, PLAIN
+    out = empty(tokens, outputs)
+    norm_at, other, finish, first = 0, out, PLAIN, 0
     if norm is not None:
         if (norm := floats(norm, 1)).numel() != width:
             raise misfit("rms_norm", x=x, weight=norm)
@@ -53,19 +49,23 @@ def _project(
     if residual is not None:
         if (residual := activations(residual)).shape != out.shape:
             raise misfit("the matrix product", x=x, weight=weight, residual=residual)
-        other_at, finish = residual.data_ptr(), ADD
+        other, finish = residual, ADD
+    weight, gate_at = pack(weight), 0
     if gate is not None:
         if (gate := pack(gate)).shape != weight.shape:
             raise misfit("the gate", gate=gate, up=weight)
-        other_at, finish = out_at, GATE
-        if gate.format is weight.format and gate.data.dtype is weight.data.dtype:
+        finish = GATE
+        if _read_alike(gate, weight):
             gate_at = gate.data.data_ptr()
-        else:  # one call reads one format
-            gates = _project(x, gate, norm, eps)
-            other_at = gates.data_ptr()
-    # The fields of `Operands`, in their order.
-    fields = weight.data.data_ptr(), gate_at, other_at, out_at, finish, tokens, width, outputs
-    launch(kernel, x.data_ptr(), norm_at, float(eps), fields, dtype)
+        else:
+            other = _project(x, gate, norm, eps)
+    for part in weight.parts if isinstance(weight, Stack) else [weight]:  # a call reads one format
+        kernel, dtype = _kernel_for(part)
+        places = other.data_ptr() + 4 * first, out.data_ptr() + 4 * first
+        sizes = tokens, width, part.shape[0], outputs
+        fields = part.data.data_ptr(), gate_at, *places, finish, *sizes  # those of `Operands`
+        launch(kernel, x.data_ptr(), norm_at, float(eps), fields, dtype)
+        first += part.shape[0]
     return out
 
 

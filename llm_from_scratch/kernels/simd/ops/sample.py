@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     allocate,
     free,
@@ -91,19 +91,20 @@ def _draw(logits: Any, count: int, settings: Any, ids: Any, mass: Any, out: Any)
             break
 
 
+@helper
+def _sample_row(row: int, logits: Any, vocabulary: int, settings: Any, out: Any) -> None:
+    memory = allocate(3 * vocabulary)
+    mass, ids = reinterpret(memory, np.float64), reinterpret(memory + 2 * vocabulary, np.int32)
+    _draw(logits + row * vocabulary, vocabulary, settings + 5 * row, ids, mass, out + row)
+    free(memory)
+
+
 @kernel
 def sample_kernel(
-    threads: int, logits_at: int, settings_at: int, out_at: int, rows: int, vocabulary: int
+    pool: int, logits_at: int, settings_at: int, out_at: int, rows: int, vocabulary: int
 ) -> None:
     logits, settings = pointer(logits_at, np.float32), pointer(settings_at, np.float64)
-    out = pointer(out_at, np.int32)
-    memory = allocate(threads * 4 * vocabulary)
-    for thread in prange(threads):
-        own = memory + np.int64(thread) * 4 * vocabulary
-        mass, ids = reinterpret(own, np.float64), reinterpret(own + 2 * vocabulary, np.int32)
-        for row in range(np.int64(thread), rows, threads):
-            _draw(logits + row * vocabulary, vocabulary, settings + 5 * row, ids, mass, out + row)
-    free(memory)
+    parallel(pool, rows, _sample_row, logits, vocabulary, settings, pointer(out_at, np.int32))
 
 
 def sample(

@@ -1,65 +1,81 @@
-"""Running a kernel on several cores, safely from any Python thread."""
+"""Running a kernel on several cores, from any Python thread, and after a fork."""
 
-import math
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numba
-import torch
+import numpy as np
+from numba import types
 
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.kernels.ops import Ops
-from llm_from_scratch.kernels.recording import record
-
-T = TypeVar("T")
-
-# Between them, each set of files holds a container's CPU time and the period that it is for.
-QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+from llm_from_scratch.kernels.simd.language.parallel import RUN, THREADS
+from llm_from_scratch.kernels.simd.runtime import pool
+from llm_from_scratch.kernels.simd.runtime.cores import available_cores
 
 
-def available_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, or fewer if its container has a quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for files in QUOTA_FILES:
-        with suppress(OSError, ValueError):  # no such file, or a quota of "max"
-            quota, period = map(int, " ".join((cgroup / f).read_text() for f in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+def machine_code(compiled: Any, *kinds: Any) -> int:
+    """The address of a numba function's code for some types of argument."""
+    if kinds not in compiled.overloads:
+        compiled.compile(kinds)
+    result = compiled.overloads[kinds]
+    return int(result.library.get_pointer_to_function(result.fndesc.mangled_name))
 
 
-_default_count = cache(available_cores)
+class Pool:
+    """The words of a thread pool, and its workers. It lasts as long as the process."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        room = np.zeros(pool.RANGES + (threads + 1) * pool.LINE, np.int64)
+        self.words = room[-room.ctypes.data // room.itemsize % pool.LINE :]  # from a line's start
+        self.address = self.words.ctypes.data
+        self.forget_workers()
+
+    def forget_workers(self) -> None:
+        self._started, self._starting = False, threading.Lock()
+
+    def start(self) -> None:
+        """Start the workers, unless this process has them already."""
+        if self._started:
+            return
+        with self._starting:
+            if not self._started:
+                words, work = self.words, pool.work.__wrapped__
+                words[:] = 0
+                words[THREADS] = self.threads
+                words[RUN] = machine_code(pool.run.__wrapped__, *[types.int64] * 4)
+                work(self.address, 0)
+                for thread in range(1, self.threads):
+                    arguments, name = (self.address, thread), f"simd-{thread}"
+                    threading.Thread(target=work, args=arguments, name=name, daemon=True).start()
+                self._started = True
 
 
 class _Caller(threading.local):
-    """numba keeps a thread count for each Python thread, and so do we."""
-
     wanted: int | None = None
-    applied = 0
 
 
-class _Pool:
-    """numba's worker threads, which the whole process shares."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()  # numba's fallback pool aborts if two threads enter at once
-        self.lost = False
-
-    def after_fork(self) -> None:
-        self.lock = threading.Lock()
-        with suppress(ValueError):  # the pool had not started, so the child can start its own
-            self.lost = numba.threading_layer() == "omp"
+_caller, _default_count = _Caller(), cache(available_cores)
+_pools: dict[int, Pool] = {}  # by their number of threads
+_forked = False
 
 
-_caller, _pool = _Caller(), _Pool()
+def _after_fork() -> None:
+    """Threads do not survive a fork. Ours start again, but PyTorch would wait for its own."""
+    global _forked
+    _forked = True
+    _default_count.cache_clear()
+    for each in _pools.values():
+        each.forget_workers()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.after_fork)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextmanager
@@ -70,31 +86,20 @@ def use_threads(count: int | None) -> Iterator[None]:
     count = count and min(count, numba.config.NUMBA_NUM_THREADS)
     before, _caller.wanted = _caller.wanted, count
     try:
-        with Ops().use_threads(count):  # for what PyTorch does between the kernels
+        with Ops().use_threads(1 if _forked else count):  # for what PyTorch does between kernels
             yield
     finally:
         _caller.wanted = before
 
 
-def launch(kernel: Any, *arguments: Any) -> Any:
-    """Call kernel(threads, *arguments), whose `prange` then has that many threads."""
-    if _pool.lost:
-        raise LLMError(
-            "This process was forked from one that had run the simd back end, whose threads do "
-            "not survive a fork. Use multiprocessing's 'spawn' or 'forkserver' start method."
-        )
+def current_pool() -> Pool:
+    """The pool with as many threads as this Python thread wants."""
     threads = _caller.wanted or min(_default_count(), numba.config.NUMBA_NUM_THREADS)
-    with _pool.lock:
-        if threads != _caller.applied:
-            torch_threads = torch.get_num_threads()
-            numba.set_num_threads(threads)  # starting the pool can reset OpenMP's, and so torch's
-            if torch.get_num_threads() != torch_threads:
-                torch.set_num_threads(torch_threads)
-            _caller.applied = threads
-        return kernel(threads, *arguments)
+    chosen = _pools.get(threads) or _pools.setdefault(threads, Pool(threads))
+    chosen.start()
+    return chosen
 
 
-def capture(step: Callable[[], T]) -> tuple[Callable[[], None], T]:
-    """Run a step. Give a way to replay it with as many threads, and the result that it refills."""
-    recording, result = record(step)
-    return partial(launch, lambda threads: recording.replay()), result
+def launch(kernel: Any, *arguments: Any) -> Any:
+    """Call kernel(pool, *arguments)."""
+    return kernel(current_pool().address, *arguments)

@@ -7,12 +7,13 @@ from typing import Any, cast
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from torch import Tensor
 
 from llm_from_scratch.core.weights import Format, Weight
-from llm_from_scratch.kernels.simd.language.compiler import Address, intrinsic, kernel
+from llm_from_scratch.kernels.simd.language.compiler import Address, helper, intrinsic, kernel
 from llm_from_scratch.kernels.simd.language.lanes import I64, LANES
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.products.blocks import LAYOUTS, Layout, layout_of
 from llm_from_scratch.kernels.simd.ops.products.strips import block_size
@@ -58,18 +59,22 @@ def deal(b: Any, dtype: Any, source: Address, block: Address, lane: Any) -> None
         b.store(piece, b.gep(turn, [lane]), align=1)
 
 
+@helper
+def _pack_panel(panel: int, matrix: Any, panels: Any, dtype: Any, rows: int, blocks: int) -> None:
+    size = block_size(dtype)
+    for lane in range(LANES):
+        row = matrix + min(panel * LANES + lane, rows - 1) * blocks * (size // LANES)
+        for block in range(blocks):
+            target = panels + (panel * blocks + block) * size
+            deal(dtype, row + block * (size // LANES), target, lane)
+
+
 @kernel
 def pack_blocks_kernel(
-    threads: int, matrix_at: int, panels_at: int, dtype: Any, rows: int, blocks: int
+    pool: int, matrix_at: int, panels_at: int, dtype: Any, rows: int, blocks: int
 ) -> None:
     matrix, panels = pointer(matrix_at, np.uint8), pointer(panels_at, np.uint8)
-    for panel in prange((rows + LANES - 1) // LANES):
-        size, first = block_size(dtype), int(np.int64(panel)) * LANES
-        for lane in range(LANES):
-            row = matrix + min(first + lane, rows - 1) * blocks * (size // LANES)
-            for block in range(blocks):
-                target = panels + (first // LANES * blocks + block) * size
-                deal(dtype, row + block * (size // LANES), target, lane)
+    parallel(pool, (rows + LANES - 1) // LANES, _pack_panel, matrix, panels, dtype, rows, blocks)
 
 
 def pack_blocks(weight: Weight) -> Weight:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import count_threads, parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     allocate,
     free,
@@ -16,8 +16,6 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     stack,
     store,
     store_tile,
-    take,
-    task_queue,
     zero_tile,
 )
 from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
@@ -95,30 +93,26 @@ def _many_tokens(
 
 
 @helper
-def _work(x: Any, operands: Operands, dtype: Any, chunks: int, thread: int, queue: Any) -> None:
+def _task(task: int, x: Any, operands: Operands, dtype: Any, passes: int, chunks: int) -> None:
     product, gate = open_products(x, operands, np.uint8)
-    passes = (product.tokens + TOKENS - 1) // TOKENS
     sums, wide = stack(SUMS, np.float32), stack(WIDE, np.float32)
-    task = take(queue, thread)
-    while task < passes * chunks:
-        first, end = chunk_range(product.tokens, task // chunks, passes)
-        for turn in range(
-            0 if operands.gate_at else 1, 2
-        ):  # a task needs only its part of the gate
-            p = product if turn else gate
-            for panel in range(*chunk_range(count_panels(p), task % chunks, chunks)):
-                if p.tokens == 1:
-                    _one_token(p, dtype, panel, sums)
-                else:
-                    _many_tokens(p, dtype, panel, first, end - first, sums, wide)
-        task = take(queue, thread)
+    first, end = chunk_range(product.tokens, task // chunks, passes)
+    for turn in range(0 if operands.gate_at else 1, 2):  # a task needs only its part of the gate
+        p = product if turn else gate
+        for panel in range(*chunk_range(count_panels(p), task % chunks, chunks)):
+            if p.tokens == 1:
+                _one_token(p, dtype, panel, sums)
+            else:
+                _many_tokens(p, dtype, panel, first, end - first, sums, wide)
 
 
 @helper
-def _round(dtype: Any, x: Any, norm_at: int, eps: float, out: Any, rows: Any, width: int) -> None:
+def _round(
+    task: int, dtype: Any, x: Any, norm_at: int, eps: float, out: Any, tokens: int, width: int
+) -> None:
     """Round some rows of x, after their norm if there is one."""
     normed = allocate(width)
-    for token in rows:
+    for token in range(8 * task, min(8 * task + 8, tokens)):
         row = x + token * width
         if norm_at:
             normalise(row, pointer(norm_at, np.float32), eps, normed, np.int64(1), width)
@@ -132,18 +126,13 @@ def _round(dtype: Any, x: Any, norm_at: int, eps: float, out: Any, rows: Any, wi
 
 @kernel
 def block_product_kernel(
-    threads: int, x_at: int, norm_at: int, eps: float, fields: Any, dtype: Any
+    pool: int, x_at: int, norm_at: int, eps: float, fields: Any, dtype: Any
 ) -> None:
     """As `dense_product_kernel`, but `dtype` is a layout's."""
     operands = Operands(*fields)
     x, tokens, width = pointer(x_at, np.float32), operands.tokens, operands.width
     rounded = allocate(tokens * width // STRIP * ROUNDED)
-    if tokens <= 2 * TILE:  # too little to be worth waking the other threads
-        _round(dtype, x, norm_at, eps, rounded, range(tokens), width)
-    else:
-        for thread in prange(threads):
-            _round(dtype, x, norm_at, eps, rounded, range(np.int64(thread), tokens, threads), width)
-    queue = task_queue()
-    for thread in prange(threads):
-        _work(rounded, operands, dtype, threads * TASKS_PER_THREAD, thread, queue)
+    parallel(pool, (tokens + 7) // 8, _round, dtype, x, norm_at, eps, rounded, tokens, width)
+    passes, chunks = (tokens + TOKENS - 1) // TOKENS, count_threads(pool) * TASKS_PER_THREAD
+    parallel(pool, passes * chunks, _task, rounded, operands, dtype, passes, chunks)
     free(rounded)

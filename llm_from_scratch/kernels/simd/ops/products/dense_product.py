@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import count_threads, parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
     add_shuffled,
     allocate,
@@ -19,8 +19,6 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     stack,
     store,
     store_tile,
-    take,
-    task_queue,
     zero_tile,
 )
 from llm_from_scratch.kernels.simd.ops.products.multiply import AHEAD, multiply
@@ -77,30 +75,24 @@ def _many_tokens(p: Product, panel: int, first: int, tokens: int, sums: Any, wid
 
 
 @helper
-def _work(x: Any, operands: Operands, dtype: Any, chunks: int, thread: int, queue: Any) -> None:
+def _task(task: int, x: Any, operands: Operands, dtype: Any, passes: int, chunks: int) -> None:
     product, gate = open_products(x, operands, dtype)
-    passes = (product.tokens + TOKENS - 1) // TOKENS
     gap = count_panels(product) // STREAMS if product.tokens == 1 else 0
     streamed, rest = gap * STREAMS, count_panels(product) - gap * STREAMS
     sums, wide = stack(SUMS, np.float32), allocate(COLUMNS * LANES)
-    task = take(queue, thread)
-    while task < passes * chunks:
-        first, end = chunk_range(product.tokens, task // chunks, passes)
-        for turn in range(
-            0 if operands.gate_at else 1, 2
-        ):  # a task needs only its part of the gate
-            p = product if turn else gate
-            for panel in range(*chunk_range(gap, task % chunks, chunks)):
-                _one_token(p, panel, gap, sums)
-            for panel in range(*chunk_range(rest, task % chunks, chunks)):
-                _many_tokens(p, streamed + panel, first, end - first, sums, wide)
-        task = take(queue, thread)
+    first, end = chunk_range(product.tokens, task // chunks, passes)
+    for turn in range(0 if operands.gate_at else 1, 2):  # a task needs only its part of the gate
+        p = product if turn else gate
+        for panel in range(*chunk_range(gap, task % chunks, chunks)):
+            _one_token(p, panel, gap, sums)
+        for panel in range(*chunk_range(rest, task % chunks, chunks)):
+            _many_tokens(p, streamed + panel, first, end - first, sums, wide)
     free(wide)
 
 
 @kernel
 def dense_product_kernel(
-    threads: int, x_at: int, norm_at: int, eps: float, fields: Any, dtype: Any
+    pool: int, x_at: int, norm_at: int, eps: float, fields: Any, dtype: Any
 ) -> None:
     """The product of x, after its norm unless `norm_at` is 0, and some panels. See `Operands`."""
     operands = Operands(*fields)
@@ -108,7 +100,8 @@ def dense_product_kernel(
     normed = allocate(tokens * width if norm_at else LANES)
     if norm_at:
         normalise(x, pointer(norm_at, np.float32), eps, normed, tokens, width)
-    rows, queue = normed if norm_at else x, task_queue()
-    for thread in prange(threads):
-        _work(rows, operands, dtype, threads * TASKS_PER_THREAD, thread, queue)
+    passes, chunks = (tokens + TOKENS - 1) // TOKENS, count_threads(pool) * TASKS_PER_THREAD
+    parallel(
+        pool, passes * chunks, _task, normed if norm_at else x, operands, dtype, passes, chunks
+    )
     free(normed)

@@ -6,13 +6,12 @@ order, and never has to add across the lanes of a vector.
 
 from typing import Any
 
-import numpy as np
-from numba import prange
 from torch import Tensor
 
 from llm_from_scratch.core.weights import Format, Weight
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.products.block_panels import PACKED, BlockPanels, pack_blocks
 from llm_from_scratch.kernels.simd.runtime.slabs import weight_memory
@@ -44,14 +43,18 @@ def _transpose(matrix: Any, rows: int, width: int, panel: Any) -> None:
                     target[column * LANES] = 0
 
 
+@helper
+def _pack_panel(panel: int, matrix: Any, panels: Any, rows: int, width: int) -> None:
+    first = panel * LANES
+    _transpose(matrix + first * width, rows - first, width, panels + first * width)
+
+
 @kernel
 def pack_kernel(
-    threads: int, matrix_at: int, panels_at: int, dtype: Any, rows: int, width: int
+    pool: int, matrix_at: int, panels_at: int, dtype: Any, rows: int, width: int
 ) -> None:
     matrix, panels = pointer(matrix_at, dtype), pointer(panels_at, dtype)
-    for panel in prange((rows + LANES - 1) // LANES):
-        first = np.int64(panel) * LANES
-        _transpose(matrix + first * width, rows - first, width, panels + first * width)
+    parallel(pool, (rows + LANES - 1) // LANES, _pack_panel, matrix, panels, rows, width)
 
 
 def pack(weight: Weight) -> Weight:

@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     tokens: int
     width: int
     outputs: int
+    stride: int  # between the rows of out, and of other
 
 
 class Product(NamedTuple):
@@ -41,16 +42,17 @@ class Product(NamedTuple):
     tokens: int
     width: int
     outputs: int
+    stride: int  # between the rows of out, and of other
 
 
 @helper
 def open_products(x: Any, operands: Operands, dtype: Any) -> tuple[Product, Product]:
     """The product that `operands` describes, and the gate's, which must come before it."""
-    panels_at, gate_at, other_at, out_at, finish, tokens, width, outputs = operands
+    panels_at, gate_at, other_at, out_at, finish = operands[:5]
     other, out = pointer(other_at, np.float32), pointer(out_at, np.float32)
     return (
-        Product(x, pointer(panels_at, dtype), other, out, finish, tokens, width, outputs),
-        Product(x, pointer(gate_at, dtype), other, other, np.int64(PLAIN), tokens, width, outputs),
+        Product(x, pointer(panels_at, dtype), other, out, finish, *operands[5:]),
+        Product(x, pointer(gate_at, dtype), other, other, np.int64(PLAIN), *operands[5:]),
     )
 
 
@@ -68,7 +70,7 @@ def chunk_range(count: int, index: int, chunks: int) -> tuple[int, int]:
 @helper
 def finish(p: Product, sums: Any, token: int, panel: int) -> None:
     """Write one token's outputs for one panel."""
-    at, count = token * p.outputs + panel * LANES, p.outputs - panel * LANES
+    at, count = token * p.stride + panel * LANES, p.outputs - panel * LANES
     result = unshuffle(load(sums), p.panels)
     if p.finish == ADD:
         result += load(p.other + at, count)
