@@ -15,6 +15,7 @@ from llm_from_scratch.bench.workload import SHORT_PROMPT, Turn, Workload
 
 logger = logging.getLogger("llm_from_scratch")
 
+OURS = "this engine"  # its name among the players
 PAUSE_SECONDS = 0.25  # idle threads spin before they sleep: for 0.2 s in LLVM's OpenMP
 WARM_UP_STEPS = 8
 # The share of the leader's rate that a setting needs to go on, after each of the first rounds.

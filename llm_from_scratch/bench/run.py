@@ -3,20 +3,27 @@
 import logging
 import math
 import platform
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import cache
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from llm_from_scratch.bench import ours
+from llm_from_scratch.bench.busy import compare_busy, time_busy
 from llm_from_scratch.bench.instructions import held_to
-from llm_from_scratch.bench.isolate import isolated
+from llm_from_scratch.bench.isolate import Resident, isolated
 from llm_from_scratch.bench.machine import hardware_name, memory_bandwidth
 from llm_from_scratch.bench.peers import cpu_backend, transformers
 from llm_from_scratch.bench.report import compare
-from llm_from_scratch.bench.results import Peer, Report
-from llm_from_scratch.bench.workload import Workload
+from llm_from_scratch.bench.results import OurRun, Peer, Report
+from llm_from_scratch.bench.rounds import OURS, Rates
+from llm_from_scratch.bench.workload import Turn, Workload
 from llm_from_scratch.checkpoint import Checkpoint
 from llm_from_scratch.core.config import ModelConfig
 from llm_from_scratch.core.errors import LLMError
@@ -30,7 +37,11 @@ PEERS = {"transformers": transformers.measure}  # by the name that each is impor
 
 
 def benchmark(
-    checkpoint: Checkpoint, workload: Workload, options: dict[str, Any], with_peers: bool = True
+    checkpoint: Checkpoint,
+    workload: Workload,
+    options: dict[str, Any],
+    with_peers: bool = True,
+    busy: Sequence[int] = (),
 ) -> Report:
     """Measure a model under `LLM(**options)`. Peers get the same device and number of threads."""
     dtype = options.get("quantize") or options.get("dtype", "auto")
@@ -61,6 +72,8 @@ def benchmark(
     if with_peers and device.type == "cpu" and describe(run.backend).devices[0] != "cpu":
         on_cpu = options | {"backend": run.backend, "device": "cpu"}
         comparisons += cpu_backend.compare(checkpoint.folder, workload, on_cpu)
+    rates = _beside_busy(checkpoint.folder, workload, options, run, peers, busy) if busy else {}
+    comparisons += compare_busy(rates, busy)
     return Report(
         model=checkpoint.name,
         stand_in=is_standin(checkpoint.folder),
@@ -73,7 +86,34 @@ def benchmark(
         comparisons=comparisons,
         notes=notes,
         cpu=held_to(),
+        rates=rates,
     )
+
+
+def _beside_busy(
+    folder: Path,
+    workload: Workload,
+    options: dict[str, Any],
+    run: OurRun,
+    peers: list[Peer],
+    busy: Sequence[int],
+) -> dict[str, Rates]:
+    """This engine in turns with transformers, in the dtype that was the faster in each phase."""
+    with ExitStack() as stack:
+
+        def load(make: Any, *args: object) -> Resident:
+            player = stack.enter_context(closing(Resident(make, folder, workload, *args)))
+            player.call("play", Turn(0, workload.prompt_tokens, 2))  # to warm up
+            return player
+
+        us = load(ours.Player, options)
+        phases = {"prefill": {OURS: us}, "decode": {OURS: us}}
+        device = torch.device(run.device)
+        rival = cache(lambda dtype: load(transformers.Player, device, run.threads, dtype))
+        for peer, phase in product(peers, phases):
+            _, dtype = max((getattr(each, phase) or 0, each.dtype) for each in peer.runs)
+            phases[phase][f"{peer.name}, {dtype}"] = rival(dtype)
+        return time_busy(phases, busy, workload)
 
 
 def versions() -> dict[str, str]:

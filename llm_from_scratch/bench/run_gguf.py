@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from statistics import median
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from llm_from_scratch.bench import ours, rounds
+from llm_from_scratch.bench.busy import compare_busy, time_busy
 from llm_from_scratch.bench.instructions import held_to
 from llm_from_scratch.bench.isolate import Resident, isolated
 from llm_from_scratch.bench.long_context import time_long_context
@@ -18,7 +20,7 @@ from llm_from_scratch.bench.machine import bandwidth_probe, hardware_name
 from llm_from_scratch.bench.peers import llama_cpp
 from llm_from_scratch.bench.report import compare_rounds
 from llm_from_scratch.bench.results import Comparison, OurRun, Peer, Report, Run, Setup
-from llm_from_scratch.bench.rounds import Match, Rates
+from llm_from_scratch.bench.rounds import OURS, Match, Rates
 from llm_from_scratch.bench.run import versions
 from llm_from_scratch.bench.workload import Workload
 from llm_from_scratch.checkpoint import Checkpoint
@@ -28,7 +30,7 @@ from llm_from_scratch.writers.standin import GGUF_TAG
 
 logger = logging.getLogger("llm_from_scratch")
 
-OURS, PEER = "this engine", "llama.cpp"
+PEER = "llama.cpp"
 
 
 def benchmark_gguf(
@@ -37,6 +39,7 @@ def benchmark_gguf(
     long_context: int,
     options: dict[str, Any],
     with_peers: bool = True,
+    busy: Sequence[int] = (),
 ) -> Report:
     """Measure a file under `LLM(**options)`. llama.cpp gets the same number of threads."""
     notes, peers = [], []
@@ -68,6 +71,8 @@ def benchmark_gguf(
         if long_context:
             teams = llama_cpp.TEAMS if rivals else []
             measures |= time_long_context(match, long_context, prefill, teams)
+        phases = {"prefill": _finalists(prefill, players), "decode": _finalists(decode, players)}
+        beside_busy = time_busy(phases, busy, workload) if busy else {}
         runs = [
             Run(name, median(prefill[name]), median(decode[name]), *player.call("peaks"))
             for name, player in players.items()
@@ -84,6 +89,7 @@ def benchmark_gguf(
         version, system_info = build
         peers.append(Peer(PEER, version, runs[1:], system_info))
     rows = [_against_peer(measure, rates) for measure, rates in measures.items()]
+    rows += compare_busy(beside_busy, busy)
     read = [rate * _bytes_read_each_step(checkpoint) for rate in decode[OURS]]
     rows += _memory(run, peers, checkpoint)
     rows += [compare_rounds("weights read in decode", "bytes/s", read, {"bandwidth": bandwidths})]
@@ -99,7 +105,7 @@ def benchmark_gguf(
         comparisons=rows,
         notes=notes + _sat_out(measures),
         cpu=held_to(),
-        rates=measures,
+        rates=measures | beside_busy,
     )
 
 
@@ -114,6 +120,13 @@ def _decode_and_bandwidth(
         bandwidths.append(probe())
 
     return match.decode(after=measure), bandwidths
+
+
+def _finalists(rates: Rates, players: dict[str, Resident]) -> dict[str, Resident]:
+    """This engine, and the peer at its best setting."""
+    rivals = {f"{PEER}, {name}": player for name, player in players.items() if name != OURS}
+    best = _against_peer("", rates).against
+    return {OURS: players[OURS]} | ({best: rivals[best]} if rivals else {})
 
 
 def _sat_out(measures: dict[str, Rates]) -> list[str]:

@@ -58,7 +58,7 @@ class Turn:
     kept: int  # tokens that are in its cache already
     prompt: int  # new tokens after those
     steps: int
-    seed: int | None = None  # for the prompt, so that a player may miss a round and keep in step
+    seed: int | str | None = None  # of the prompt, so that a player can miss a round
 
     def rate(self, timing: Timing) -> float:
         """Tokens a second: those of decode if there are steps, and otherwise of prefill."""

@@ -4,6 +4,7 @@ import argparse
 import json
 from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from llm_from_scratch.bench.instructions import hold
 from llm_from_scratch.bench.results import Report
@@ -13,6 +14,11 @@ from llm_from_scratch.cli.terminal import print_kernel_times, print_table
 from llm_from_scratch.core.config import DEFAULT_MODEL
 from llm_from_scratch.core.errors import LLMError, whole_number
 
+if TYPE_CHECKING:
+    from llm_from_scratch.checkpoint import Checkpoint
+
+MOST_BUSY = 256
+
 # A prefix found in the cache would flatter prefill, so the benchmark decides when there is one.
 OPTIONS = {name: spec for name, spec in ENGINE_FLAGS.items() if name != "enable_prefix_caching"}
 WORKLOAD_FLAGS = {
@@ -21,7 +27,8 @@ WORKLOAD_FLAGS = {
 }
 WORKLOAD_FLAGS["repeats"]["help"] += f"; for GGUF and --http, rounds (default: {ROUNDS})"
 WORKLOAD_FLAGS["long_context"] = whole(
-    f"for GGUF, time again after this many tokens; 0 for never (default: {LONG_CONTEXT})"
+    "for GGUF, time again after this many tokens; for --http, time /health during a prompt of "
+    f"this many; 0 for never (default: {LONG_CONTEXT})"
 )
 
 
@@ -58,6 +65,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **whole("with --http: N clients (200) hang up, stall, idle and send oversized prompts"),
     )
     parser.add_argument(
+        "--busy",
+        nargs="+",
+        default=[],
+        **whole("time prefill and decode beside N processes that never sleep, for each N"),
+    )
+    parser.add_argument(
+        "--start",
+        action="store_true",
+        help="time `generate` from its launch to its first token, with no compiled kernels on "
+        "disk and then with them",
+    )
+    parser.add_argument(
         "--cpu",
         choices=["native", "avx2"],
         default="native",
@@ -75,6 +94,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_held(args: argparse.Namespace) -> int:
+    if args.busy and (args.http or args.kernels or args.start):
+        raise LLMError("--busy times prefill and decode. Leave out --http, --kernels and --start.")
+    if args.start:
+        return run_start(args)
     if args.http:
         return run_http(args)
     if args.unruly is not None:
@@ -99,29 +122,66 @@ def measure(args: argparse.Namespace) -> Report:
     sizes, options = given(args, WORKLOAD_FLAGS), given(args, OPTIONS)
     long_context = whole_number("long_context", sizes.pop("long_context", LONG_CONTEXT), 0)
     workload = Workload(**sizes)
+    if not all(1 <= count <= MOST_BUSY for count in args.busy):
+        raise LLMError(f"--busy is {args.busy}. Ask for 1 to {MOST_BUSY} processes each time.")
+    with_peers, busy = not args.no_peers, sorted(set(args.busy))
 
-    from llm_from_scratch.bench.gguf_cache import cached_gguf
     from llm_from_scratch.bench.run import benchmark
     from llm_from_scratch.bench.run_gguf import benchmark_gguf
+
+    source, name = open_source(args, options)
+    if not (args.gguf or source.format == "GGUF"):
+        if args.long_context:
+            raise LLMError("--long-context is for GGUF files. Add --gguf F16, or leave it out.")
+        report = benchmark(source, workload, options, with_peers, busy)
+    else:
+        if args.concurrency:
+            raise LLMError("A GGUF file is timed one request at a time. Leave out --concurrency.")
+        file, workload = converted(source, args), replace(workload, repeats=args.repeats or ROUNDS)
+        report = benchmark_gguf(file, workload, long_context, options, with_peers, busy)
+    return replace(report, model=name)
+
+
+def open_source(args: argparse.Namespace, options: dict[str, Any]) -> tuple["Checkpoint", str]:
+    """The model before any --gguf, and its name in the report. It takes `options`' revision."""
     from llm_from_scratch.checkpoint import open_checkpoint
     from llm_from_scratch.writers.standin import cached_standin
 
     model = args.model if args.stand_in is None else cached_standin(args.stand_in)
-    checkpoint = open_checkpoint(model, options.pop("revision", None))  # the rest use its folder
-    name = args.stand_in or checkpoint.name
-    if not (args.gguf or checkpoint.format == "GGUF"):
-        if args.long_context:
-            raise LLMError("--long-context is for GGUF files. Add --gguf F16, or leave it out.")
-        return replace(benchmark(checkpoint, workload, options, not args.no_peers), model=name)
+    source = open_checkpoint(model, options.pop("revision", None))  # the rest use its folder
+    return source, (args.stand_in or source.name) + (f" as {args.gguf}" if args.gguf else "")
 
-    if args.concurrency:
-        raise LLMError("A GGUF file is timed one request at a time. Leave out --concurrency.")
-    if args.gguf:
-        checkpoint = open_checkpoint(cached_gguf(checkpoint, args.gguf))
-        name += f" as {args.gguf}"
-    workload = replace(workload, repeats=args.repeats or ROUNDS)
-    report = benchmark_gguf(checkpoint, workload, long_context, options, not args.no_peers)
-    return replace(report, model=name)
+
+def converted(source: "Checkpoint", args: argparse.Namespace) -> "Checkpoint":
+    from llm_from_scratch.bench.gguf_cache import cached_gguf
+    from llm_from_scratch.checkpoint import open_checkpoint
+
+    return open_checkpoint(cached_gguf(source, args.gguf)) if args.gguf else source
+
+
+def show(report: Any, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        print(report.heading(), end="\n\n")
+        print_table(report.table())
+
+
+def run_start(args: argparse.Namespace) -> int:
+    sizes, options = given(args, WORKLOAD_FLAGS), given(args, OPTIONS)
+    others = args.http or args.kernels or args.no_peers or args.stand_in or args.unruly is not None
+    if others or sizes.keys() - {"repeats"}:
+        raise LLMError(
+            "--start times a --model that has a tokenizer. Give it only --gguf, --cpu, --repeats, "
+            "--json or the engine's flags."
+        )
+    repeats = Workload(**sizes).repeats
+
+    from llm_from_scratch.bench.start import benchmark_start
+
+    source, name = open_source(args, options)
+    show(replace(benchmark_start(converted(source, args), repeats, options), model=name), args.json)
+    return 0
 
 
 def run_http(args: argparse.Namespace) -> int:
@@ -131,10 +191,14 @@ def run_http(args: argparse.Namespace) -> int:
             "and --stand-in."
         )
     sizes = given(args, WORKLOAD_FLAGS)
-    if sizes.keys() & {"prompt_tokens", "long_context"}:
-        raise LLMError("--http has short prompts. Leave out --prompt-tokens and --long-context.")
-    if args.unruly is not None and sizes.keys() & {"concurrency", "repeats"}:
-        raise LLMError("--unruly sends its clients once. Leave out --concurrency and --repeats.")
+    if "prompt_tokens" in sizes:
+        raise LLMError("--http has short prompts. Leave out --prompt-tokens.")
+    if args.unruly is not None and sizes.keys() & {"concurrency", "repeats", "long_context"}:
+        raise LLMError(
+            "--unruly sends its clients once. Leave out --concurrency, --repeats and "
+            "--long-context."
+        )
+    long_context = whole_number("long_context", sizes.pop("long_context", LONG_CONTEXT), 0)
     workload = Workload(**{"prompt_tokens": SHORT_PROMPT, "repeats": ROUNDS} | sizes)
 
     from llm_from_scratch.bench.http.serving import benchmark_http
@@ -142,15 +206,11 @@ def run_http(args: argparse.Namespace) -> int:
 
     options = given(args, OPTIONS)
     report = (
-        benchmark_http(args.model, workload, options)
+        benchmark_http(args.model, workload, options, long_context)
         if args.unruly is None
         else benchmark_unruly(args.model, args.unruly, workload, options)
     )
-    if args.json:
-        print(json.dumps(asdict(report), indent=2))
-    else:
-        print(report.heading(), end="\n\n")
-        print_table(report.table())
+    show(report, args.json)
     return 0
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llm_from_scratch import LLMError
-from llm_from_scratch.bench import machine, rounds, run, run_gguf
+from llm_from_scratch.bench import busy, machine, rounds, run, run_gguf
 from llm_from_scratch.bench.peers import llama_cpp, transformers
 from llm_from_scratch.lab import catalogue
 from tests.standins import HAS_TRITON
@@ -32,7 +32,9 @@ def in_this_process(monkeypatch):
     """Saves the seconds that each new process takes to import PyTorch."""
     for module in (run, run_gguf, transformers):
         monkeypatch.setattr(module, "isolated", lambda function, *args: function(*args))
-    monkeypatch.setattr(run_gguf, "Resident", Nearby)
+    for module in (run, run_gguf):
+        monkeypatch.setattr(module, "Resident", Nearby)
+    monkeypatch.setattr(busy, "TURN_SECONDS", 0.02)
     monkeypatch.setattr(rounds, "PAUSE_SECONDS", 0)
     monkeypatch.setattr(machine, "PROBE_BYTES", 2**20)
     threads = torch.get_num_threads()
@@ -46,7 +48,7 @@ def test_a_whole_benchmark_at_toy_size(command, tmp_path, monkeypatch, request, 
         request.getfixturevalue("in_this_process")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     engine = ["--threads", 1, "--backend", "auto" if isolated else "reference"]
-    outcome = command("bench", "--stand-in", "tiny", "--json", *engine, *TOY)
+    outcome = command("bench", "--stand-in", "tiny", "--json", "--busy", 1, *engine, *TOY)
     report = json.loads(outcome.out)
     ours, [peer] = report["ours"], report["peers"]
     assert (outcome.status, report["stand_in"], ours["threads"]) == (0, True, 1)
@@ -55,7 +57,10 @@ def test_a_whole_benchmark_at_toy_size(command, tmp_path, monkeypatch, request, 
 
     [decode] = [row for row in report["comparisons"] if row["measure"] == "decode"]
     assert decode["ratio"] == ours["decode"] / max(run["decode"] for run in peer["runs"])
-    assert len(report["comparisons"]) >= 7
+    assert len(report["comparisons"]) >= 11
+    quiet, theirs = report["comparisons"][-2:]
+    assert quiet["measure"] == theirs["measure"] == "decode beside 1 busy process"
+    assert (quiet["against"], theirs["against"].split(",")[0]) == ("quiet", "transformers")
     assert all(row["ratio"] > 0 for row in report["comparisons"])
 
 
@@ -106,13 +111,14 @@ def test_a_gguf_table_stands_without_a_fair_peer(command, gguf_folder, monkeypat
         llama_cpp.require_features("CPU : SSE3 = 1", {"avx2": True})
 
     monkeypatch.setattr(llama_cpp, "native_build", conda_build)
-    flags = ["--gguf", "f16", "--backend", "reference", "--long-context", 64]
+    flags = ["--gguf", "f16", "--backend", "reference", "--long-context", 64, "--busy", 2]
     outcome = command("bench", *TOY_GGUF, *flags)
     assert outcome.status == 0
     for expected in (
         "tiny as F16 (a stand-in, with random weights)\nF16 weights",
         "\nprefill ",
         "\ndecode after 64 tokens ",
+        "\nprefill beside 2 busy processes ",
         "the file",
         "llama.cpp was not timed. It was built without AVX2",
     ):
@@ -153,10 +159,21 @@ def test_a_whole_benchmark_beside_llama_cpp(command, gguf_folder):
         assert rows[measure]["ratio"] == median(rows[measure]["rounds"])
 
 
+@pytest.mark.slow
+def test_a_second_start_finds_the_kernels_of_the_first(command, tiny, bare):
+    assert "has no tokenizer" in command("bench", "--start", "--model", bare).err
+    outcome = command("bench", "--start", "--model", tiny, "--repeats", 1, "--json")
+    [first], [second] = json.loads(outcome.out)["starts"].values()
+    assert 0 < second["first_token"] < first["first_token"] < first["exit"]
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
         (["--repeats", 0], "repeats"),
+        (["--busy", 1, 0], "1 to 256"),
+        (["--busy", 1, "--http"], "Leave out --http"),
+        (["--start", "--decode-tokens", 4], "Give it only"),
         (["--long-context", -1], "long_context"),
         (["--kernels", "--gguf", "F16"], "sizes of its own"),
         (["--stand-in", "big"], "llama-3.2-1b"),

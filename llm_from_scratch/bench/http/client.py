@@ -6,7 +6,6 @@ import json
 import re
 import secrets
 import subprocess
-import sys
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any, cast
 
+from llm_from_scratch.bench.command import command_line
 from llm_from_scratch.bench.isolate import EXIT_SECONDS
 from llm_from_scratch.checkpoint import Checkpoint
 from llm_from_scratch.core.errors import LLMError
@@ -37,6 +37,10 @@ class Reply:
     @property
     def data(self) -> bytes:
         return b"".join(data for _, data in self.reads)
+
+    @property
+    def seconds(self) -> float:
+        return self.reads[-1][0] - self.sent
 
     def text(self) -> str:
         return read_body(self.data)
@@ -66,11 +70,16 @@ class Server:
             replies = await asyncio.gather(*map(self.exchange, requests))
             return replies, time.perf_counter() - start
 
-        try:
+        with self.answering():
             replies, seconds = asyncio.run(all_at_once())
             for reply in replies:  # once the clock has stopped
                 reply.usage()
             return replies, seconds
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, HTTPException) as error:
             raise LLMError(
                 f"The server stopped answering: {error!r}. If it ran out of memory, free some, or "
@@ -124,13 +133,9 @@ def running_server(checkpoint: Checkpoint, options: Mapping[str, Any]) -> Iterat
         raise LLMError(f"{checkpoint.name} has no tokenizer, and a server sends text. Add one.")
     model = checkpoint.source
     key = secrets.token_hex()  # in place of any that the environment holds
-    line = [sys.executable, "-m", "llm_from_scratch", "serve"]
-    for name, value in {**options, "model": model, "host": HOST, "port": 0, "api_key": key}.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            line.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            line.append(f"--{flag}={value}")
+    line = command_line(
+        "serve", {**options, "model": model, "host": HOST, "port": 0, "api_key": key}
+    )
     with TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as output:
         process = subprocess.Popen(line, stdout=output, stderr=output)
         try:

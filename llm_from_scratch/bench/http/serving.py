@@ -16,12 +16,14 @@ import torch
 
 from llm_from_scratch.bench import rounds
 from llm_from_scratch.bench.http.client import Reply, Server, running_server
+from llm_from_scratch.bench.http.health import HealthWaits, time_health
 from llm_from_scratch.bench.http.latency import Spread
+from llm_from_scratch.bench.instructions import held_to
 from llm_from_scratch.bench.isolate import Resident
 from llm_from_scratch.bench.machine import hardware_name
 from llm_from_scratch.bench.ours import Player, greedy
 from llm_from_scratch.bench.results import Setup
-from llm_from_scratch.bench.workload import SHORT_PROMPT, Stopwatch, Workload
+from llm_from_scratch.bench.workload import LONG_CONTEXT, SHORT_PROMPT, Stopwatch, Workload
 from llm_from_scratch.checkpoint import open_checkpoint
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.serve.settings import ServerSettings
@@ -49,6 +51,8 @@ class HttpReport:
     median_ratios: dict[str, float]
     first_token: Spread  # seconds, over every streamed request of every round
     between_tokens: Spread
+    health: HealthWaits | None = None
+    cpu: str = "native"
 
     def heading(self) -> str:
         sizes, setup = self.workload, self.setup
@@ -59,7 +63,7 @@ class HttpReport:
             f"{1 + sizes.decode_tokens:,} new ones; medians of {sizes.repeats} rounds\n"
             f"Streamed, time to first token: {self.first_token.in_ms()}\n"
             f"Streamed, time between tokens: {self.between_tokens.in_ms()}"
-        )
+        ) + (f"\n{self.health.line()}" if self.health else "")
 
     def table(self) -> list[tuple[str, ...]]:
         shares = {
@@ -121,7 +125,9 @@ def take_turns(sides: Mapping[str, Side], watch: Stopwatch) -> rounds.Rates:
     return {name: [rates[name] for rates in played] for name in sides}
 
 
-def benchmark_http(model: str | Path, workload: Workload, options: dict[str, Any]) -> HttpReport:
+def benchmark_http(
+    model: str | Path, workload: Workload, options: dict[str, Any], long_context: int = LONG_CONTEXT
+) -> HttpReport:
     """Time both under `LLM(**options)`, each in a process of its own."""
     checkpoint = open_checkpoint(model)
     streams: list[Reply] = []
@@ -139,7 +145,11 @@ def benchmark_http(model: str | Path, workload: Workload, options: dict[str, Any
             "HTTP, streamed": partial(over_http, server, streams),
         }
         logger.info("Timing %d rounds", workload.repeats)
-        rates = take_turns(sides, Stopwatch(checkpoint.config.vocab_size, workload))
+        watch = Stopwatch(checkpoint.config.vocab_size, workload)
+        rates, health = take_turns(sides, watch), None
+        if long_context:
+            logger.info("Timing /health during a long prefill")
+            health = time_health(server, watch.prompt(min(long_context, setup.room - 1)))
     ratios = {n: list(map(truediv, rates[n], rates[DIRECT])) for n in rates if n != DIRECT}
     timed = [(r.sent, r.token_times()) for r in streams[workload.concurrency :]]  # not the warm-up
     return HttpReport(
@@ -153,4 +163,6 @@ def benchmark_http(model: str | Path, workload: Workload, options: dict[str, Any
         median_ratios={name: median(each) for name, each in ratios.items()},
         first_token=Spread.of([times[0] - sent for sent, times in timed]),
         between_tokens=Spread.of([b - a for _, times in timed for a, b in pairwise(times)]),
+        health=health,
+        cpu=held_to(),
     )

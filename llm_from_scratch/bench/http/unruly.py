@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from llm_from_scratch.bench.http.client import Reply, Server, running_server
+from llm_from_scratch.bench.http.health import HEALTH
 from llm_from_scratch.bench.http.latency import Spread
 from llm_from_scratch.bench.workload import SHORT_PROMPT, Stopwatch, Workload
 from llm_from_scratch.checkpoint import open_checkpoint
@@ -119,8 +120,7 @@ class Crowd:
             await self.server.exchange(self.stream(1, 10**6), replies[-1])
 
     async def resident_when_idle(self) -> int:
-        health = b"GET /health HTTP/1.0\r\n\r\n"
-        while json.loads((await self.server.exchange(health)).text())["queue"]["unfinished"]:
+        while json.loads((await self.server.exchange(HEALTH)).text())["queue"]["unfinished"]:
             await asyncio.sleep(SPACING)
         await asyncio.sleep(IDLE_SECONDS + 1)
         return int(psutil.Process(self.server.process.pid).memory_info().rss)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llm_from_scratch.bench.isolate import isolated
 from llm_from_scratch.bench.machine import peak_gpu_bytes
+from llm_from_scratch.bench.player import BasePlayer, Tokens
 from llm_from_scratch.bench.results import Run
 from llm_from_scratch.bench.system import peak_resident_bytes
 from llm_from_scratch.bench.workload import SAMPLED, Stopwatch, Workload
@@ -61,6 +62,20 @@ def measure_dtype(
     ), short.first
 
 
+class Player(BasePlayer):
+    """transformers, taking turns with this engine."""
+
+    def __init__(
+        self, folder: Path, workload: Workload, device: torch.device, threads: int, dtype: str
+    ) -> None:
+        torch.set_num_threads(threads)
+        self.model = load(folder, dtype, device)
+        self.watch = Stopwatch(self.model.config.vocab_size, workload)
+
+    def tokens(self, prompt: list[int], count: int) -> Tokens:
+        return greedy_tokens(self.model, prompt, count)
+
+
 def load(folder: Path, dtype: str, device: torch.device) -> Any:
     import transformers
 
@@ -71,11 +86,11 @@ def load(folder: Path, dtype: str, device: torch.device) -> Any:
     return model.to(device)
 
 
-def greedy_tokens(model: Any, prompt: list[int], count: int) -> Iterator[int]:
+def greedy_tokens(model: Any, prompt: list[int], count: int) -> Tokens:
     return _tokens(model, prompt, count, lambda logits: logits.argmax(dim=-1, keepdim=True))
 
 
-def sampled_tokens(model: Any, prompt: list[int], count: int) -> Iterator[int]:
+def sampled_tokens(model: Any, prompt: list[int], count: int) -> Tokens:
     from transformers import TopPLogitsWarper
 
     nucleus = TopPLogitsWarper(SAMPLED["top_p"])
@@ -90,7 +105,7 @@ def sampled_tokens(model: Any, prompt: list[int], count: int) -> Iterator[int]:
 @torch.inference_mode()
 def _tokens(
     model: Any, prompt: list[int], count: int, choose: Callable[[Tensor], Tensor]
-) -> Iterator[int]:
+) -> Tokens:
     """What `model.generate` does, without its bookkeeping at every step."""
     # Releases differ in this name, and an older one would swallow the newer name unread.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

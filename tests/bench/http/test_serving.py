@@ -1,4 +1,6 @@
+import asyncio
 import json
+import time
 from statistics import median
 
 import psutil
@@ -7,7 +9,8 @@ import pytest
 from llm_from_scratch import LLMError
 from llm_from_scratch.bench import rounds
 from llm_from_scratch.bench.http import serving
-from llm_from_scratch.bench.http.client import Reply, read_usage
+from llm_from_scratch.bench.http.client import Reply, Server, read_usage
+from llm_from_scratch.bench.http.health import HEALTH, time_health
 from llm_from_scratch.bench.http.latency import Spread
 from llm_from_scratch.bench.workload import Stopwatch, Workload
 from tests.cli.test_bench import Nearby
@@ -46,6 +49,27 @@ def test_a_server_process_is_timed_beside_generate(command, tiny, monkeypatch):
         assert row.endswith(f"{median(each):.0%} ({min(each):.0%} to {max(each):.0%})")
     assert 0 < report.first_token.median <= report.first_token.p99
     assert f"time between tokens: {report.between_tokens.in_ms()}" in outcome.out
+    assert report.health.prompt_tokens == report.setup.room - 1
+    assert report.health.line() in outcome.out
+
+
+def test_health_is_asked_throughout_a_prefill_and_its_worst_wait_is_kept():
+    """The first answer is slow, and the prefill ends only after the fourth."""
+    delays = [0.3, 0, 0, 0]
+
+    class Slow(Server):
+        async def exchange(self, request, reply=None):
+            reply = Reply()
+            if request == HEALTH:
+                await asyncio.sleep(delays.pop(0) if delays else 0)
+            while request != HEALTH and delays:
+                await asyncio.sleep(0.001)
+            reply.reads.append((time.perf_counter(), b'HTTP/1.1 200 OK\r\n\r\n{"usage": {}}'))
+            return reply
+
+    waits = time_health(Slow(0, "", None), [1, 2, 3])
+    assert waits.asked >= 4
+    assert waits.median < 0.3 <= waits.worst < waits.prefill_seconds
 
 
 def test_a_chunk_is_timed_when_its_last_byte_arrives():
