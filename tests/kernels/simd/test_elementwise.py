@@ -30,15 +30,15 @@ def test_silu_is_accurate_over_the_whole_range():
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=30)
 @given(
-    tokens=st.integers(0, 9),
+    tokens=st.integers(0, 40),
     kv_heads=st.integers(1, 3),
     head_dim=st.sampled_from([2, 6, 24, 40, 64, 80]),
 )
 def test_rope_and_cache_writes_match_the_reference(dtype, tokens, kv_heads, head_dim):
     q, k, v = strided_heads(tokens, head_dim, 3 * kv_heads, kv_heads, kv_heads)
     angles = torch.randint(50, (tokens,)), *rope_tables(torch.rand(head_dim // 2), 50)
-    slots = torch.randperm(15)[:tokens].int()
-    got, expected = torch.full((2, 2, 3, 5, kv_heads, head_dim), 7.0, dtype=dtype)
+    slots = torch.randperm(45)[:tokens].int()
+    got, expected = torch.full((2, 2, 9, 5, kv_heads, head_dim), 7.0, dtype=dtype)
     close(SIMD.rope(q, *angles), REFERENCE.rope(q, *angles))
 
     SIMD.write_cache(k, v, *got, slots)
@@ -48,6 +48,30 @@ def test_rope_and_cache_writes_match_the_reference(dtype, tokens, kv_heads, head
     turned = SIMD.rope_write_cache(q, v, k, *angles, *got, slots)
     close(turned, REFERENCE.rope_write_cache(q, v, k, *angles, *expected, slots))
     torch.testing.assert_close(got, expected)  # a key may round the other way
+
+
+@pytest.mark.parametrize("head_dim", [6, 40, 64])
+def test_an_int8_cache_gets_the_bytes_of_the_reference(head_dim):
+    q, k, v = strided_heads(40, head_dim, 4, 2, 2)
+    k *= 10 ** (3 * torch.randn(40, 2, 1))
+    v[0], v[1], v[2, :, 0] = 0, 1e-38, 127
+    v[2, :, 1:] = torch.arange(head_dim - 1) - 2.5  # ties
+    v[3, 0, 5], v[4, 0, 0], v[5, 1, -1] = math.nan, math.inf, -math.inf
+    slots = torch.randperm(45)[:40].int()
+    got, expected = torch.full((2, 2, 9, 5, 2, head_dim + 4), 7, dtype=torch.int8)
+
+    def compare():
+        same(got[..., :-4], expected[..., :-4])
+        same(*(x[..., -4:].contiguous().view(torch.float32) for x in (got, expected)))
+
+    SIMD.write_cache(v, k, *got, slots)
+    REFERENCE.write_cache(v, k, *expected, slots)
+    compare()
+    # Quarter turns, so that both sides round the same keys.
+    angles = torch.randint(2, (40,)), *torch.eye(2)[:, :, None].expand(2, 2, head_dim // 2)
+    turned = SIMD.rope_write_cache(q, k, v, *angles, *got, slots)
+    same(turned, REFERENCE.rope_write_cache(q, k, v, *angles, *expected, slots))
+    compare()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -12,8 +12,8 @@ X, TABLE, HEADS, CACHE, ANGLES = ones(2, 4), ones(3, 4), ones(2, 2, 4), ones(2, 
 WEIGHT, IDS = Weight.from_dense(TABLE), ints([0, 1])
 
 
-def attend(q=HEADS, v=CACHE, tables=((0, 1),), starts=(0, 2), lens=(4,)):
-    return SIMD.paged_attention(q, CACHE, v, ints(tables), ints(starts), ints(lens), 2)
+def attend(q=HEADS, k=CACHE, v=CACHE, tables=((0, 1),), starts=(0, 2), lens=(4,)):
+    return SIMD.paged_attention(q, k, v, ints(tables), ints(starts), ints(lens), 2)
 
 
 def turn_and_write(q=HEADS, positions=IDS, cache=CACHE, slots=IDS):
@@ -42,6 +42,9 @@ CALLS = {
     "fused slot": (lambda: turn_and_write(slots=ints([-1, 0])), "slot"),
     "too few slots": (lambda: turn_and_write(slots=ints([0])), "do not fit"),
     "cache with gaps": (lambda: turn_and_write(cache=CACHE[:, :2]), "contiguous"),
+    "no room for scales": (lambda: turn_and_write(cache=CACHE.char()), "last dimension of 8"),
+    "no scales to read": (lambda: attend(k=CACHE.char(), v=CACHE.char()), "last dimension of 8"),
+    "a cache of int32": (lambda: attend(k=CACHE.int(), v=CACHE.int()), "or int8"),
     "heads": (lambda: attend(q=ones(2, 3, 4)), "do not fit"),
     "two cache dtypes": (lambda: attend(v=CACHE.half()), "one dtype"),
     "block": (lambda: attend(tables=[[0, 2]]), "batch"),

@@ -47,6 +47,8 @@ def widen(b: Any, stored: Any, dtype: Any) -> Any:
     """A vector of a stored dtype, as float32."""
     if dtype == types.float32:
         return stored
+    if dtype == types.int8:
+        return b.sitofp(stored, FLOATS)
     if dtype == BFLOAT16:  # the top half of a float32
         return b.bitcast(b.shl(b.zext(stored, INTS), INTS(16)), FLOATS)
     if CONVERTS_FLOAT16:
@@ -68,6 +70,12 @@ def narrow(b: Any, vector: Any, dtype: Any) -> Any:
     """A vector of float32, rounded to a stored dtype as PyTorch rounds."""
     if dtype == types.float32:
         return vector
+    if dtype == types.int8:  # from -127 to 127, and NaN becomes 0
+        vector = b.select(b.fcmp_ordered("ord", vector, vector), vector, FLOATS(0.0))
+        for beyond, limit in ("<", FLOATS(-127.0)), (">", FLOATS(127.0)):
+            vector = b.select(b.fcmp_ordered(beyond, vector, limit), limit, vector)
+        rounded = b.fadd(vector, FLOATS(1.5 * 2**23))  # which leaves no bits for a fraction
+        return b.trunc(b.bitcast(rounded, INTS), ir.VectorType(I8, LANES))
     if dtype == FLOAT16 and CONVERTS_FLOAT16:
         return b.bitcast(b.fptrunc(vector, HALVES), SHORTS)
     bits = b.bitcast(vector, INTS)

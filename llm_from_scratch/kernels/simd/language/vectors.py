@@ -23,7 +23,6 @@ from llm_from_scratch.kernels.simd.language.lanes import (
     I64,
     INTS,
     LANES,
-    SHORTS,
     call,
     narrow,
     shuffle,
@@ -124,7 +123,8 @@ def _prefetch(b: Any, p: Address, keep: int) -> None:
 
 def _as_vector(b: Any, p: Address) -> tuple[Any, Any, str]:
     """p as a pointer to a whole vector, that vector's type, and LLVM's name for the type."""
-    kind, name = (FLOATS, "f32") if p.dtype == types.float32 else (SHORTS, "i16")
+    kind = ir.VectorType(_element(p.dtype), LANES)
+    name = "f32" if p.dtype == types.float32 else f"i{p.dtype.bitwidth}"
     return b.bitcast(p.value, kind.as_pointer()), kind, f"v{LANES}{name}"
 
 

@@ -1,7 +1,8 @@
-"""Attention for sequences with one query, whose time goes on reading the cache.
+"""Attention for sequences with one query or a few, whose time goes on reading the cache.
 
-A task takes a split of one sequence's keys, for all heads, so that it reads whole blocks and one
-sequence can keep every core busy. The splits' results are merged as in an online softmax.
+A task takes a split of one sequence's keys, for all heads, so that it reads whole blocks in order
+and one sequence can keep every core busy. The splits' results are merged as in an online softmax.
+A row is one query of one head. The rows of a KV head lie together, a query after another.
 """
 
 import math
@@ -10,71 +11,59 @@ from typing import Any
 import numpy as np
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
+from llm_from_scratch.kernels.simd.language.heads import (
+    KEYS,
+    ROWS,
+    VALUES,
+    add_values,
+    lane_numbers,
+    score_keys,
+)
 from llm_from_scratch.kernels.simd.language.lanes import LANES
-from llm_from_scratch.kernels.simd.language.parallel import count_threads, parallel
+from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
-    add_inner,
-    add_outer,
     allocate,
     exp,
     free,
+    if_less,
     lane_max,
     lane_sum,
     load,
-    load_tile,
     maximum,
     prefetch,
+    reinterpret,
     splat,
     stack,
     store,
-    store_sums,
-    store_tile,
-    zero_tile,
 )
 from llm_from_scratch.kernels.simd.ops.pages import (
+    LOWEST,
     Pages,
+    check_and_clear,
     count_queries,
     locate,
-    most_queries,
     open_pages,
 )
 
-SPLIT = 128  # the most keys in a task
-HEADS = 4  # of one group at once, which share each load of a key or value
-AHEAD = 8  # tokens between the one being fetched and the one being used
-PLACES = SPLIT + AHEAD
+SPLIT = 256  # keys in a task, give or take VALUES
+WORTH_SHARING = 2**15  # elements of keys: fewer are read sooner than another core can be asked to
+AHEAD = 4096  # elements between the one being fetched and the one being used, at least
+PLACES = SPLIT + 2 * VALUES
+STRIDE = SPLIT + 48  # between rows of scores: room for a vector more, and an odd number of lines
 
 
 @helper
-def _padded(pages: Pages) -> tuple[int, int]:
-    """The heads in a group and the size of a head, rounded up to whole tiles and vectors."""
-    group = pages.heads // pages.kv_heads
-    return (group + HEADS - 1) // HEADS * HEADS, (pages.head_dim + LANES - 1) // LANES * LANES
+def _exponentiate(scores: Any, keys: int, first: int, last: int) -> tuple[float, float]:
+    """Replace the scores from `first` to `last` by exp(score - top), and the others by 0.
 
-
-@helper
-def _score(pages: Pages, q: Any, places: Any, keys: int, scores: Any) -> None:
-    """scores [rows, SPLIT] = q [rows, dim] . each key. A row is a head, or padding."""
-    group, dim = _padded(pages)
-    for key in range(keys):
-        k, later = pages.k_cache + places[key], pages.k_cache + places[key + AHEAD]
-        for kv_head in range(pages.kv_heads):
-            head = kv_head * pages.head_dim
-            for row in range(kv_head * group, (kv_head + 1) * group, HEADS):
-                sums = zero_tile(HEADS)
-                for i in range(0, dim, LANES):
-                    prefetch(later + head + i)
-                    part = load(k + head + i, pages.head_dim - i)
-                    sums = add_inner(sums, q + row * dim + i, dim, part)
-                store_sums(scores + row * SPLIT + key, SPLIT, sums)
-
-
-@helper
-def _exponentiate(scores: Any, keys: int) -> tuple[float, float]:
-    """Replace each score by exp(score - top). Return top, the highest, and their new total."""
-    for key in range(keys, (keys + LANES - 1) // LANES * LANES):
-        scores[key] = -math.inf
-    tops, totals = splat(-math.inf), splat(0.0)
+    Return top, the highest of them, and their new total.
+    """
+    for key in range(0, min(first, keys), LANES):
+        store(scores + key, splat(-math.inf), min(first, keys) - key)
+    for key in range(max(last + 1, 0), keys, LANES):
+        store(scores + key, splat(-math.inf))
+    store(scores + keys, splat(-math.inf))
+    tops, totals = splat(LOWEST), splat(0.0)
     for key in range(0, keys, LANES):
         tops = maximum(tops, load(scores + key))
     top = lane_max(tops)
@@ -86,121 +75,116 @@ def _exponentiate(scores: Any, keys: int) -> tuple[float, float]:
 
 
 @helper
-def _weigh_values(pages: Pages, powers: Any, places: Any, keys: int, acc: Any) -> None:
-    """acc [rows, dim] = powers [rows, SPLIT] @ the values."""
-    group, dim = _padded(pages)
-    for first in range(0, keys, AHEAD):
-        for kv_head in range(pages.kv_heads):
-            v = pages.v_cache + kv_head * pages.head_dim
-            for row in range(kv_head * group, (kv_head + 1) * group, HEADS):
-                for i in range(0, dim, LANES):
-                    sums = zero_tile(HEADS)
-                    if first:
-                        sums = load_tile(sums, acc + row * dim + i, dim)
-                    for key in range(first, min(first + AHEAD, keys)):
-                        prefetch(v + places[key + AHEAD] + i)
-                        part = load(v + places[key] + i, pages.head_dim - i)
-                        sums = add_outer(sums, powers + row * SPLIT + key, SPLIT, part)
-                    store_tile(acc + row * dim + i, dim, sums)
-
-
-@helper
-def _attend(pages: Pages, sequence: int, first: int, keys: int, scratch: Any, result: Any) -> None:
-    """One split. Its result is each row's acc [rows, dim], then its top and total [rows, 2]."""
-    group, dim = _padded(pages)
-    rows, real_group = pages.kv_heads * group, pages.heads // pages.kv_heads
-    q, scores = scratch, scratch + rows * dim
-    query = pages.q + pages.query_starts[sequence] * pages.q_stride
-    scale = 1 / math.sqrt(pages.head_dim)
-    for row in range(rows):
-        head = query + (row // group * real_group + row % group) * pages.head_dim
-        size = pages.head_dim if row % group < real_group else 0
-        for i in range(0, dim, LANES):
-            store(q + row * dim + i, load(head + i, size - i) * scale)
-
+def _attend(task: int, pages: Pages, firsts: Any, results: Any, size: int) -> None:
+    """One split. Its result is each row's acc [rows, padded], then its top and total [rows, 2]."""
+    sequence = 0
+    while firsts[sequence + 1] <= task:
+        sequence += 1
+    queries, length = count_queries(pages, sequence), pages.context_lens[sequence]
+    oldest = max(length - queries + 1 - pages.window, 0)
+    split, splits = task - firsts[sequence], firsts[sequence + 1] - firsts[sequence]
+    first = max((oldest + (length - oldest) * split // splits) // VALUES * VALUES, oldest)
+    end = (oldest + (length - oldest) * (split + 1) // splits) // VALUES * VALUES
+    keys = (end if split + 1 < splits else length) - first
     places = stack(PLACES, np.int64)
-    locate(pages, sequence, first, keys, places)
-    for i in range(AHEAD):  # there is nothing to fetch past the end
-        places[keys + i] = places[keys - 1]
-    _score(pages, q, places, keys, scores)
+    whole = (keys + VALUES - 1) // VALUES * VALUES
+    locate(pages, sequence, first, keys, places, whole)
+    k, v = pages.k_cache, pages.v_cache
+    for i in range(0, AHEAD, LANES):
+        prefetch(k + places[0] + i)
+
+    dim, padded, group = pages.head_dim, pages.padded, pages.group
+    height = queries * group
+    rows = pages.kv_heads * height
+    q, acc = allocate(rows * (padded + STRIDE)), results + task * size
+    scores, statistics = q + rows * padded, acc + rows * padded
+    row, scale = 0, np.float32(1 / math.sqrt(dim))
+    for kv_head in range(pages.kv_heads):
+        for token in range(pages.query_starts[sequence], pages.query_starts[sequence + 1]):
+            for head in range(kv_head * group, (kv_head + 1) * group):
+                for i in range(0, padded, LANES):
+                    at = min(i, dim - LANES)
+                    part = load(pages.q + token * pages.q_stride + head * dim + at) * scale
+                    store(q + row * padded + i, if_less(lane_numbers(), float(i - at), 0.0, part))
+                    store(acc + row * padded + i, splat(0.0))
+                row += 1
+
+    sizes = pages.kv_heads, height, dim, padded, pages.width
+    lead = (AHEAD // (VALUES * pages.kv_heads * pages.width) + 1) * VALUES  # in tokens
+    for key in range(0, keys, KEYS):
+        later = key + lead  # after the last keys come the first values
+        ahead = k + places[later] if later < whole else v + places[(later - whole) % whole]
+        for row in range(0, height, ROWS):
+            score_keys(
+                scores + row * STRIDE + key, STRIDE, q + row * padded, k, places + key, ahead,
+                min(ROWS, height - row), sizes,
+            )  # fmt: skip
     for row in range(rows):
-        if row % group < real_group:
-            statistics = result + rows * dim + 2 * row
-            statistics[0], statistics[1] = _exponentiate(scores + row * SPLIT, keys)
-    _weigh_values(pages, scores, places, keys, result)
+        own = length - queries + row % height // group - first  # the query's own key
+        top, total = _exponentiate(scores + row * STRIDE, keys, own - pages.window + 1, own)
+        statistics[2 * row], statistics[2 * row + 1] = top, total
+    for key in range(0, keys, VALUES):
+        ahead = v + places[min(key + lead, whole - VALUES)]
+        for row in range(0, height, ROWS):
+            add_values(
+                scores + row * STRIDE + key, STRIDE, acc + row * padded, v, places + key, ahead,
+                min(ROWS, height - row), sizes,
+            )  # fmt: skip
+    free(q)
 
 
 @helper
-def _merge(pages: Pages, sequence: int, results: Any, splits: int, size: int) -> None:
-    """Combine the results of a sequence's splits, which lie `size` apart."""
-    group, dim = _padded(pages)
-    real_group = pages.heads // pages.kv_heads
+def _merge(task: int, pages: Pages, firsts: Any, results: Any, size: int) -> None:
+    """Combine what the splits of a sequence found for one of its queries."""
+    query, sequence = divmod(task, pages.sequences)
+    queries, dim, padded = count_queries(pages, sequence), pages.head_dim, pages.padded
+    first, end = firsts[sequence] * size, firsts[sequence + 1] * size
+    if first == end or query >= queries:
+        return
+    out = pages.out + (pages.query_starts[sequence] + query) * pages.heads * dim
     for head in range(pages.heads):
-        row = head // real_group * group + head % real_group
-        statistics = results + pages.kv_heads * group * dim + 2 * row
-        top, total = statistics[0], 0.0
-        for at in range(0, splits * size, size):
+        row = head + (head // pages.group * (queries - 1) + query) * pages.group
+        statistics = results + queries * pages.heads * padded + 2 * row
+        top, total = np.float32(LOWEST), np.float32(0)
+        for at in range(first, end, size):
             top = max(top, statistics[at])
-        for at in range(0, splits * size, size):
+        for at in range(first, end, size):
             statistics[at] = math.exp(statistics[at] - top)  # from here on, the split's weight
             total += statistics[at] * statistics[at + 1]
-        out = pages.out + (pages.query_starts[sequence] * pages.heads + head) * pages.head_dim
-        for i in range(0, dim, LANES):
+        for i in range(0, padded, LANES):
             acc = splat(0.0)
-            for at in range(0, splits * size, size):
-                acc += statistics[at] * load(results + at + row * dim + i)
-            store(out + i, acc / total, pages.head_dim - i)
-
-
-@helper
-def _count_splits(pages: Pages, sequence: int, threads: int) -> int:
-    if count_queries(pages, sequence) != 1:
-        return 0
-    keys: int = min(pages.context_lens[sequence], pages.window)
-    splits = (keys + SPLIT - 1) // SPLIT
-    if pages.sequences < threads:  # the same number for each thread, unless they would be tiny
-        splits = min((splits + threads - 1) // threads * threads, (keys + 15) // 16)
-    return splits
-
-
-@helper
-def _task(task: int, pages: Pages, threads: int, results: Any, size: int) -> None:
-    sequence, split = np.int64(0), task
-    while split >= _count_splits(pages, sequence, threads):
-        split -= _count_splits(pages, sequence, threads)
-        sequence += 1
-    splits = _count_splits(pages, sequence, threads)
-    length = pages.context_lens[sequence]
-    keys = min(length, pages.window)
-    first, end = keys * split // splits, keys * (split + 1) // splits
-    group, dim = _padded(pages)
-    scratch = allocate(pages.kv_heads * group * (dim + SPLIT))
-    _attend(pages, sequence, length - keys + first, end - first, scratch, results + task * size)
-    free(scratch)
+            for at in range(first, end, size):
+                acc += statistics[at] * load(results + at + row * padded + i)
+            store(out + head * dim + min(i, dim - LANES), acc / total)
 
 
 @kernel
 def decode_attention_kernel(pool: int, numbers: Any, dtype: Any) -> int:
-    """Attend for the sequences with one query, and zero the other rows. Return `most_queries`."""
+    """Attend for the sequences with up to `pages.few` queries, and zero the rows of padding.
+
+    Return the most queries that any other sequence has, or -1 if an index is out of range.
+    """
     pages = open_pages(numbers, dtype)
-    most: int = most_queries(pages)
-    if most < 0:
-        return most
-    count = pages.tokens * pages.heads * pages.head_dim
-    for i in range(0, count, LANES):
-        store(pages.out + i, splat(0.0), count - i)
-    tasks, threads = 0, count_threads(pool)
+    if not check_and_clear(pages):
+        return -1
+    firsts = reinterpret(allocate(pages.sequences + 1), np.int32)  # each sequence's first task
+    firsts[0] = most = most_left = 0
     for sequence in range(pages.sequences):
-        tasks += _count_splits(pages, sequence, threads)
-    group, dim = _padded(pages)
-    size = pages.kv_heads * group * (dim + 4)
+        queries, splits = count_queries(pages, sequence), 0
+        if queries > pages.few:
+            most_left = max(most_left, queries)
+        elif queries:
+            # The splits depend on this sequence alone, so its result is the same in any batch.
+            most, seen = max(most, queries), pages.window + queries - 1
+            seen = min(seen, pages.context_lens[sequence])
+            shares = min(seen * pages.kv_heads * pages.head_dim * queries // WORTH_SHARING, 8)
+            splits = max(min(shares, seen // 16), (seen + SPLIT - 1) // SPLIT)
+            splits += splits % 2 if splits > 1 else 0  # cores come in even numbers
+        firsts[sequence + 1] = firsts[sequence] + splits
+    tasks, size = firsts[pages.sequences], most * pages.heads * (pages.padded + 16)
     results = allocate(tasks * size)
-    parallel(pool, tasks, _task, pages, threads, results, size)
-    merged = 0
-    for sequence in range(pages.sequences):
-        splits = _count_splits(pages, sequence, threads)
-        if splits:
-            _merge(pages, sequence, results + merged * size, splits, size)
-            merged += splits
+    parallel(pool, tasks, _attend, pages, firsts, results, size)
+    parallel(pool, most * pages.sequences, _merge, pages, firsts, results, size)
     free(results)
-    return most
+    free(firsts)
+    return most_left

@@ -3,19 +3,22 @@
 from torch import Tensor
 
 from llm_from_scratch.core.errors import LLMError, whole_number
+from llm_from_scratch.kernels.reference.int8_cache import SCALE_BYTES, is_int8
+from llm_from_scratch.kernels.simd.language.lanes import LANES
 from llm_from_scratch.kernels.simd.ops.decode_attention import decode_attention_kernel
 from llm_from_scratch.kernels.simd.ops.prefill_attention import prefill_attention_kernel
 from llm_from_scratch.kernels.simd.runtime.tensors import (
-    STORED,
+    CACHED,
     empty,
     heads,
     indices,
+    kv_cache,
     misfit,
-    stored,
 )
 from llm_from_scratch.kernels.simd.runtime.threads import launch
 
 EVERY_KEY = 2**31
+FEW = 24  # the most queries times heads in a group for which the decode kernel is the quicker
 
 
 def paged_attention(
@@ -29,7 +32,8 @@ def paged_attention(
 ) -> Tensor:
     """Causal attention of q [tokens, heads, head_dim], each sequence over its own blocks.
 
-    The caches are [blocks, block_size, kv_heads, head_dim]. max_query_len is not needed.
+    The caches are [blocks, block_size, kv_heads, head_dim], or int8 with a scale after each head.
+    max_query_len is not needed.
     """
     return window_attention(
         q, k_cache, v_cache, block_tables, query_starts, context_lens, max_query_len, EVERY_KEY
@@ -48,13 +52,14 @@ def window_attention(
 ) -> Tensor:
     """`paged_attention`, in which a query sees `window` keys, its own included."""
     window = min(whole_number("window", window, 1), EVERY_KEY)
-    q, k_cache, v_cache = heads(q), stored(k_cache, 4), stored(v_cache, 4)
+    q, k_cache, v_cache = heads(q), kv_cache(k_cache), kv_cache(v_cache)
     tables, starts, lens = indices(block_tables, 2), indices(query_starts), indices(context_lens)
     tokens, num_heads, head_dim = q.shape
-    _, _, kv_heads, key_dim = cache_shape = k_cache.shape
+    _, _, kv_heads, width = cache_shape = k_cache.shape
     sequences, table_width = tables.shape
     if v_cache.dtype is not k_cache.dtype:
         raise LLMError("The keys and the values must have one dtype. Convert one of them.")
+    key_dim = width - SCALE_BYTES if is_int8(k_cache, v_cache, head_dim) else width
     grouped = 0 < kv_heads <= num_heads and num_heads % kv_heads == 0
     if not (grouped and 0 < head_dim == key_dim and v_cache.shape == cache_shape):
         raise misfit("attention", q=q, k=k_cache, v=v_cache)
@@ -62,18 +67,21 @@ def window_attention(
         raise misfit("attention", block_tables=tables, query_starts=starts, context_lens=lens)
 
     out = empty(tokens, num_heads, head_dim)
+    group = num_heads // kv_heads
+    few = max(FEW // group, 1) if head_dim >= LANES else 0  # that kernel loads only whole vectors
     numbers = (  # the fields of Pages
         q.data_ptr(), out.data_ptr(), k_cache.data_ptr(), v_cache.data_ptr(),
         tables.data_ptr(), starts.data_ptr(), lens.data_ptr(),
-        q.stride()[0], tokens, num_heads, *cache_shape, sequences, table_width, window,
+        q.stride()[0], tokens, num_heads, head_dim, *cache_shape, sequences, table_width, window,
+        group, -(-head_dim // LANES) * LANES, few,
     )  # fmt: skip
-    dtype = STORED[k_cache.dtype]
+    dtype = CACHED[k_cache.dtype]
     most_queries = launch(decode_attention_kernel, numbers, dtype)
     if most_queries < 0:
         raise LLMError(
             "The batch does not fit its tensors. query_starts must rise within q, and each "
             "sequence needs a key for every query, and a block of the cache for every key."
         )
-    if most_queries > 1:
+    if most_queries:
         launch(prefill_attention_kernel, numbers, dtype, most_queries)
     return out

@@ -8,6 +8,8 @@ from llm_from_scratch.kernels.simd.language.compiler import helper
 from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.bounds import all_below
 
+LOWEST = -3e38  # the top score before any key; finite, since a query may see none of a run of keys
+
 
 class Pages(NamedTuple):
     """The arguments of `paged_attention`, as pointers and sizes."""
@@ -22,13 +24,17 @@ class Pages(NamedTuple):
     q_stride: int
     tokens: int
     heads: int
+    head_dim: int
     blocks: int
     block_size: int
     kv_heads: int
-    head_dim: int
+    width: int  # of a head in the cache, its scale included
     sequences: int
     table_width: int
     window: int  # the most keys that a query sees
+    group: int  # heads for each KV head
+    padded: int  # head_dim, rounded up to whole vectors
+    few: int  # the most queries of a sequence that the decode kernel takes
 
 
 @helper
@@ -55,29 +61,37 @@ def count_queries(pages: Pages, sequence: int) -> int:
 
 
 @helper
-def most_queries(pages: Pages) -> int:
-    """The most queries that a sequence has, or -1 if an index would lead outside its tensor."""
+def check_and_clear(pages: Pages) -> bool:
+    """Whether every index stays inside its tensor. Also zero the tokens that do not attend."""
     if not all_below(pages.query_starts, pages.sequences + 1, pages.tokens + 1):
-        return -1
-    most = 0
+        return False
+    done, size = 0, pages.heads * pages.head_dim
     for sequence in range(pages.sequences):
         queries, keys = count_queries(pages, sequence), pages.context_lens[sequence]
         if not 0 <= queries <= keys <= pages.table_width * pages.block_size:
-            return -1
+            return False
         table = pages.block_tables + sequence * pages.table_width
-        if keys and not all_below(table, (keys - 1) // pages.block_size + 1, pages.blocks):
-            return -1
-        most = max(most, queries)
-    return most
+        if not all_below(table, (keys + pages.block_size - 1) // pages.block_size, pages.blocks):
+            return False
+        if queries:
+            for i in range(done * size, pages.query_starts[sequence] * size):
+                pages.out[i] = 0
+            done = pages.query_starts[sequence + 1]
+    for i in range(done * size, pages.tokens * size):
+        pages.out[i] = 0
+    return True
 
 
 @helper
-def locate(pages: Pages, sequence: int, first: int, count: int, places: Any) -> None:
-    """Fill places [count] with where in a cache the tokens from position `first` on begin."""
+def locate(pages: Pages, sequence: int, first: int, count: int, places: Any, room: int) -> None:
+    """Fill places [room] with where in a cache `count` tokens begin, from position `first` on.
+
+    The last is repeated, so that a kernel may read whole tiles, and fetch ahead.
+    """
     table = pages.block_tables + sequence * pages.table_width
-    block, offset = first // pages.block_size, first % pages.block_size
-    for i in range(count):
-        places[i] = (table[block] * pages.block_size + offset) * pages.kv_heads * pages.head_dim
-        offset += 1
+    block, offset = divmod(first, pages.block_size)
+    for i in range(room):
+        places[i] = (table[block] * pages.block_size + offset) * pages.kv_heads * pages.width
+        offset += i + 1 < count
         if offset == pages.block_size:
             block, offset = block + 1, 0

@@ -1,4 +1,4 @@
-"""Attention for sequences with several queries, whose time goes on arithmetic.
+"""Attention for sequences with many queries, whose time goes on arithmetic.
 
 This is flash attention with a query in each lane, so the softmax never works across lanes. A row
 is one query of one head, and the rows of a task all belong to one KV head.
@@ -10,92 +10,117 @@ from typing import Any
 import numpy as np
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
+from llm_from_scratch.kernels.simd.language.heads import head_scale
 from llm_from_scratch.kernels.simd.language.lanes import LANES
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
+    add_outer,
     allocate,
     exp,
     free,
     if_less,
     load,
+    load_tile,
     maximum,
+    prefetch,
     splat,
     stack,
     store,
+    store_tile,
+    zero_tile,
 )
-from llm_from_scratch.kernels.simd.ops.pages import Pages, count_queries, locate, open_pages
-from llm_from_scratch.kernels.simd.ops.products.multiply import multiply
-from llm_from_scratch.kernels.simd.ops.write_cache import copy
+from llm_from_scratch.kernels.simd.ops.pages import LOWEST, Pages, count_queries, locate, open_pages
 
-ROWS = 256  # in a task: they share the work of gathering keys and values
-KEYS = 48  # in a tile
-SCORES = KEYS * LANES
-LOWEST = -3e38  # the top before any key; finite, since a window may hide all of the first tile
+ROWS = 256  # the most in a task: they share the work of gathering keys and values
+WORK = 2**25  # rows * keys * head_dim in a task that takes about half a millisecond
+KEYS = 48  # gathered at once
+TILE = LANES // 4  # sums in a product's inner loop, which take half the registers
+SCORES, PLACES = KEYS * LANES, 2 * KEYS
 
 
 @helper
-def _attend_tile(k: Any, v: Any, first: int, keys: int, dim: int, window: int, state: Any) -> None:
-    """Let LANES rows attend to k and v [keys, dim], which begin at position `first`.
+def _attend_tile(
+    k: Any, v: Any, first: int, keys: int, dim: int, padded: int, window: int, state: Any
+) -> None:
+    """Let LANES rows attend to k and v [keys, padded], which begin at position `first`.
 
-    state is the rows' position, top and total, then q [dim] and acc [dim]: each a vector.
+    state is the rows' position, top and total, then q [padded] and acc [padded]: each a vector.
     """
-    q, acc = state + 3 * LANES, state + (3 + dim) * LANES
-    position, top = load(state), load(state + LANES)
-    scores, one = stack(SCORES, np.float32), np.int64(1)
+    q, acc = state + 3 * LANES, state + (3 + padded) * LANES
+    scores = stack(SCORES, np.float32)
+    for key in range(0, keys, TILE):
+        sums = zero_tile(TILE)
+        for i in range(dim):
+            sums = add_outer(sums, k + key * padded + i, padded, load(q + i * LANES))
+        store_tile(scores + key * LANES, LANES, sums)
+
+    if state[0] < first + keys - 1 or state[LANES - 1] >= first + window:  # some keys are hidden
+        for key in range(keys):
+            age = load(state) - float(first + key)
+            score = if_less(age, float(window), load(scores + key * LANES), -math.inf)
+            store(scores + key * LANES, if_less(age, 0.0, -math.inf, score))
+    top = old_top = load(state + LANES)
     for key in range(keys):
-        store(scores + key * LANES, splat(0.0))
-    multiply(scores, k, dim, one, q, keys, dim)
-    new_top = top
-    for key in range(keys):
-        score = if_less(position, float(first + key), -math.inf, load(scores + key * LANES))
-        score = if_less(float(first + key + window - 1), position, -math.inf, score)
-        store(scores + key * LANES, score)
-        new_top = maximum(new_top, score)
-    rescale = exp(top - new_top)  # the earlier sums were relative to the old top
+        top = maximum(top, load(scores + key * LANES))
+    rescale = exp(old_top - top)  # the earlier sums were relative to the old top
     total = load(state + 2 * LANES) * rescale
     for key in range(keys):
-        power = exp(load(scores + key * LANES) - new_top)
+        power = exp(load(scores + key * LANES) - top)
         store(scores + key * LANES, power)
         total += power
-    store(state + LANES, new_top)
+    store(state + LANES, top)
     store(state + 2 * LANES, total)
+
     for i in range(0, dim * LANES, LANES):
         store(acc + i, load(acc + i) * rescale)
-    multiply(acc, v, one, dim, scores, dim, keys)
+    for i in range(0, dim, TILE):
+        sums = load_tile(zero_tile(TILE), acc + i * LANES, LANES)
+        for key in range(keys):
+            sums = add_outer(sums, v + key * padded + i, 1, load(scores + key * LANES))
+        store_tile(acc + i * LANES, LANES, sums)
 
 
 @helper
-def _attend(pages: Pages, sequence: int, kv_head: int, first_row: int, rows: int) -> None:
-    dim, group = pages.head_dim, pages.heads // pages.kv_heads
-    start = pages.query_starts[sequence]
-    cached = pages.context_lens[sequence] - count_queries(pages, sequence)
-    vectors, size = (rows + LANES - 1) // LANES, (3 + 2 * dim) * LANES
-    states = allocate(vectors * size + 2 * KEYS * dim)
+def _attend(task: int, pages: Pages, parts: int, height: int) -> None:
+    """One of the `parts` runs of `height` rows that a sequence may have for a KV head."""
+    sequence, kv_head = divmod(task // parts, pages.kv_heads)
+    dim, padded, group = pages.head_dim, pages.padded, pages.group
+    queries, start = count_queries(pages, sequence), pages.query_starts[sequence]
+    first_row = (parts - 1 - task % parts) * height  # the last rows see most keys, so go first
+    rows, cached = min(height, queries * group - first_row), pages.context_lens[sequence] - queries
+    if queries <= pages.few or rows <= 0:
+        return
+    vectors, size = (rows + LANES - 1) // LANES, (3 + 2 * padded) * LANES
+    states = allocate(vectors * size + 2 * KEYS * padded)
     k = states + vectors * size
-    v = k + KEYS * dim
+    v = k + KEYS * padded
 
+    for i in range(0, vectors * size, LANES):
+        store(states + i, splat(0.0))
     scale = np.float32(1 / math.sqrt(dim))
     for row in range(vectors * LANES):
         query, head = divmod(first_row + min(row, rows - 1), group)  # spare lanes repeat the last
         q = pages.q + (start + query) * pages.q_stride + (kv_head * group + head) * dim
         lane = states + row // LANES * size + row % LANES
-        lane[0], lane[LANES], lane[2 * LANES] = cached + query, LOWEST, 0.0
+        lane[0], lane[LANES] = cached + query, LOWEST
         for i in range(dim):
-            lane[(3 + i) * LANES], lane[(3 + dim + i) * LANES] = q[i] * scale, 0.0
+            lane[(3 + i) * LANES] = q[i] * scale
 
-    places = stack(KEYS, np.int64)
+    places = stack(PLACES, np.int64)
     end = cached + (first_row + rows - 1) // group + 1
     for first in range(max(cached + first_row // group + 1 - pages.window, 0), end, KEYS):
-        keys = min(KEYS, end - first)
-        locate(pages, sequence, first, keys, places)
-        for key in range(keys):
-            copy(pages.k_cache + places[key] + kv_head * dim, k + key * dim, dim)
-            copy(pages.v_cache + places[key] + kv_head * dim, v + key * dim, dim)
+        locate(pages, sequence, first, end - first, places, PLACES)
+        for key in range(2 * KEYS):  # the keys, and then the values
+            cache = (pages.k_cache if key < KEYS else pages.v_cache) + kv_head * pages.width
+            stored, later = cache + places[key % KEYS], cache + places[key % KEYS + KEYS]
+            for i in range(0, dim, LANES):
+                prefetch(later + i)
+                store(k + key * padded + i, load(stored + i, dim - i) * head_scale(stored, dim))
         for vector in range(vectors):
             state = states + vector * size
-            visible = min(keys, int(state[LANES - 1]) + 1 - first)  # to the last lane
-            if visible > 0:
-                _attend_tile(k, v, first, visible, dim, pages.window, state)
+            keys = min(KEYS, int(state[LANES - 1]) + 1 - first)  # that the last lane sees
+            if keys > 0:
+                _attend_tile(k, v, first, keys, dim, padded, pages.window, state)
 
     for row in range(rows):
         query, head = divmod(first_row + row, group)
@@ -103,23 +128,17 @@ def _attend(pages: Pages, sequence: int, kv_head: int, first_row: int, rows: int
         lane = states + row // LANES * size + row % LANES
         scale = np.float32(1) / lane[2 * LANES]
         for i in range(dim):
-            out[i] = lane[(3 + dim + i) * LANES] * scale
+            out[i] = lane[(3 + padded + i) * LANES] * scale
     free(states)
-
-
-@helper
-def _task(task: int, pages: Pages, parts: int) -> None:
-    group = pages.heads // pages.kv_heads
-    sequence, kv_head = divmod(task // parts, pages.kv_heads)
-    first_row = (parts - 1 - task % parts) * ROWS  # the last rows see most keys, so go first
-    queries = count_queries(pages, sequence)
-    if queries > 1 and first_row < queries * group:
-        _attend(pages, sequence, kv_head, first_row, min(ROWS, queries * group - first_row))
 
 
 @kernel
 def prefill_attention_kernel(pool: int, numbers: Any, dtype: Any, most_queries: int) -> None:
-    """Attend for the sequences with more than one query."""
-    pages = open_pages(numbers, dtype)
-    parts = (most_queries * (pages.heads // pages.kv_heads) + ROWS - 1) // ROWS
-    parallel(pool, pages.sequences * pages.kv_heads * parts, _task, pages, parts)
+    """Attend for the sequences with more than `pages.few` queries."""
+    pages, keys = open_pages(numbers, dtype), 1
+    for sequence in range(pages.sequences):
+        if count_queries(pages, sequence) > pages.few:
+            keys = max(keys, min(pages.context_lens[sequence], pages.window))
+    height = min(max(WORK // (keys * pages.head_dim * LANES), 2) * LANES, ROWS)
+    parts = (most_queries * pages.group + height - 1) // height
+    parallel(pool, pages.sequences * pages.kv_heads * parts, _attend, pages, parts, height)

@@ -19,6 +19,7 @@ STORED: dict[torch.dtype, np.dtype[Any]] = {
     torch.float16: np.dtype(np.int16),
     torch.bfloat16: np.dtype(np.uint16),
 }
+CACHED = STORED | {torch.int8: np.dtype(np.int8)}
 
 
 def _refusal(tensor: Tensor, dims: int, kind: str) -> LLMError:
@@ -55,9 +56,16 @@ def floats(x: Tensor, dims: int) -> Tensor:
 
 
 def stored(x: Tensor, dims: int) -> Tensor:
-    """Weights or a cache, made contiguous and left in their dtype."""
+    """Weights, or keys or values, made contiguous and left in their dtype."""
     if x.dtype not in STORED or x.ndim != dims or not x.is_cpu:
         raise _refusal(x, dims, "float32, float16 or bfloat16")
+    return x.contiguous()
+
+
+def kv_cache(x: Tensor) -> Tensor:
+    """A cache of keys or values, made contiguous and left in its dtype."""
+    if x.dtype not in CACHED or x.ndim != 4 or not x.is_cpu:
+        raise _refusal(x, 4, "float32, float16, bfloat16 or int8")
     return x.contiguous()
 
 

@@ -1,0 +1,214 @@
+"""Intrinsics for the heads in a KV cache: their scales, and small products that read them in place.
+
+A head of an int8 cache is `dim` codes and then a float32 scale. Other heads have a scale of 1,
+which LLVM folds away. The heads of a run of tokens lie at cache + places[0], cache + places[1], ...
+
+The products never load part of a vector, since AVX2 cannot mask 16-bit lanes. If `dim` is not a
+multiple of LANES, the last vector of a head is moved back, and overlaps the one before it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from llm_from_scratch.kernels.simd.language.compiler import Address, intrinsic
+from llm_from_scratch.kernels.simd.language.lanes import (
+    CACHE_LINE,
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    LANES,
+    call,
+    shuffle,
+    spread,
+)
+from llm_from_scratch.kernels.simd.language.vectors import FUSE, VECTOR, load, store
+
+HALF = LANES // 2  # lanes in a register
+ROWS = 4  # the most in one product, which share each load from the cache
+KEYS = HALF // ROWS  # scored at once, so that their sums take half the registers
+VALUES = 4  # added up at once, between a load and a store of the sums
+
+
+def _at(b: Any, p: Address, *offsets: Any) -> Address:
+    for offset in offsets:
+        p = Address(b.gep(p.value, [offset]), p.dtype)
+    return p
+
+
+def _scale_place(b: Any, head: Address, dim: Any) -> Any:
+    return b.bitcast(b.gep(head.value, [dim]), F32.as_pointer())
+
+
+@intrinsic(types.float32)
+def head_scale(b: Any, head: Address, dim: Any) -> Any:
+    """What turns the numbers that `load` finds in a head into its values."""
+    return b.load(_scale_place(b, head, dim), align=1) if head.dtype == types.int8 else F32(1)
+
+
+@intrinsic(types.float32)
+def set_scale(b: Any, head: Address, x: Address, dim: Any) -> Any:
+    """Give a head the scale for the values x [dim]. Return what turns them into its numbers."""
+    if head.dtype != types.int8:
+        return F32(1)
+    bits, top = b.bitcast(x.value, I32.as_pointer()), cgutils.alloca_once_value(b, I32(0))
+    with cgutils.for_range(b, dim) as loop:  # as integers, infinity is large and NaN larger still
+        size = b.and_(b.load(b.gep(bits, [loop.index])), I32(0x7FFFFFFF))
+        b.store(call(b, "llvm.umax.i32", I32, b.load(top), size), top)
+    largest = b.bitcast(b.load(top), F32)
+    b.store(b.fdiv(largest, F32(127)), _scale_place(b, head, dim), align=1)
+    return b.fdiv(F32(127), largest)
+
+
+@intrinsic(VECTOR)
+def lane_numbers(b: Any) -> Any:
+    """0, 1, 2, ..."""
+    return FLOATS(list(range(LANES)))
+
+
+@contextmanager
+def _steps(b: Any, stop: Any, step: int) -> Iterator[Any]:
+    """A loop over range(0, stop, step), which must not be empty. It is kept rolled, as these loops
+    are short, and unrolled copies would only add to the time that compiling takes."""
+    before, body, after = b.block, b.append_basic_block(), b.append_basic_block()
+    b.branch(body)
+    b.position_at_end(body)
+    index = b.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following = b.add(index, I64(step))
+    index.add_incoming(following, b.block)
+    branch = b.cbranch(b.icmp_signed("<", following, stop), body, after)
+    hint = b.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = b.module.add_metadata([f"loop {len(b.module.metadata)}"])
+    loop.operands = (loop, hint)  # LLVM wants a loop's name to point to itself
+    branch.set_metadata("llvm.loop", loop)
+    b.position_at_end(after)
+
+
+def _each_height(b: Any, rows: Any) -> Iterator[range]:
+    """Write the caller's loop body for each of 1 to ROWS rows. Only the one that fits will run."""
+    end = b.append_basic_block()
+    switch = b.switch(rows, end)
+    for height in range(1, ROWS + 1):
+        case = b.append_basic_block()
+        switch.add_case(I64(height), case)
+        b.position_at_end(case)
+        yield range(height)
+        b.branch(end)
+    b.position_at_end(end)
+
+
+def _within(b: Any, i: Any, dim: Any) -> Any:
+    return call(b, "llvm.smin.i64", I64, i, b.sub(dim, I64(LANES)))
+
+
+def _tokens(b: Any, cache: Address, places: Address, count: int) -> list[Address]:
+    return [_at(b, cache, b.load(_at(b, places, I64(i)).value)) for i in range(count)]
+
+
+def _fetch(b: Any, ahead: Address, offset: Any, tokens: int) -> None:
+    """A product reads a vector at `offset` in each of some tokens. Fetch as much of the tokens at
+    `ahead`, but from first byte to last, which is how memory is quickest."""
+    start = b.bitcast(_at(b, ahead, b.mul(offset, I64(tokens))).value, I8.as_pointer())
+    for line in range(0, tokens * LANES * ahead.dtype.bitwidth // 8, CACHE_LINE):
+        place = b.gep(start, [I64(line)])
+        call(b, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+
+
+def _add_product(b: Any, total: Any, x: Any, y: Any) -> None:
+    b.store(b.fadd(b.load(total), b.fmul(x, y, flags=FUSE), flags=FUSE), total)
+
+
+def _halves(b: Any, vector: Any) -> list[Any]:
+    return [shuffle(b, vector, vector, range(first, first + HALF)) for first in (0, HALF)]
+
+
+def _sum_each(b: Any, registers: list[Any]) -> Any:
+    """A register whose lane i is the sum of register i's lanes.
+
+    Each round adds neighbours, and packs two registers into one. So a sum costs one addition and
+    two shuffles, where by itself it would take one of each for every round.
+    """
+    for unit, span in [(1, 4)] * 2 + [(4, HALF)] * (HALF // 8):  # cheap shuffles stay in 4 lanes
+        evens = [
+            source + first + lane
+            for first in range(0, HALF, span)
+            for source in (0, HALF)
+            for lane in range(span)
+            if lane // unit % 2 == 0
+        ]
+        odds = [lane + unit for lane in evens]
+        pairs = zip(registers[::2], [*registers[1::2], registers[-1]], strict=False)
+        registers = [b.fadd(shuffle(b, x, y, evens), shuffle(b, x, y, odds)) for x, y in pairs]
+    return registers[0]
+
+
+@intrinsic(types.void)
+def score_keys(
+    b: Any, scores: Address, stride: Any, q: Address, cache: Address, places: Address,
+    ahead: Address, rows: Any, sizes: Any,
+) -> None:  # fmt: skip
+    """scores [kv_heads, rows, KEYS] = q [kv_heads, rows, padded] . each of KEYS keys.
+
+    sizes is kv_heads, the rows from one KV head to the next, dim, padded, and a head's width.
+    Rows of scores lie `stride` apart. Where vectors overlap, one of q's must be 0.
+    """
+    kv_heads, height, dim, padded, width = cgutils.unpack_tuple(b, sizes)
+    keys, zeros = _tokens(b, cache, places, KEYS), ir.VectorType(F32, HALF)(None)
+    for tile in _each_height(b, rows):
+        with _steps(b, kv_heads, 1) as kv_head:
+            head, first = b.mul(kv_head, width), b.mul(kv_head, height)
+            sums = [[cgutils.alloca_once_value(b, zeros) for _ in keys] for _ in tile]
+            with _steps(b, padded, LANES) as i:
+                at = b.add(head, _within(b, i, dim))
+                _fetch(b, ahead, at, KEYS)
+                k = [_halves(b, load(b, _at(b, key, at))) for key in keys]
+                for half, row in product(range(2), tile):
+                    query = _halves(b, load(b, _at(b, q, b.mul(b.add(first, I64(row)), padded), i)))
+                    for total, key in zip(sums[row], k, strict=True):
+                        _add_product(b, total, query[half], key[half])
+            totals = _sum_each(b, [b.load(total) for row in sums for total in row])
+            scales = ir.VectorType(F32, KEYS)(None)
+            for index, key in enumerate(keys):
+                scales = b.insert_element(scales, head_scale(b, _at(b, key, head), dim), I32(index))
+            totals = b.fmul(totals, shuffle(b, scales, scales, list(range(KEYS)) * ROWS))
+            for row in tile:
+                part = shuffle(b, totals, totals, range(row * KEYS, (row + 1) * KEYS))
+                place = _at(b, scores, b.mul(b.add(first, I64(row)), stride)).value
+                b.store(part, b.bitcast(place, part.type.as_pointer()), align=1)
+
+
+@intrinsic(types.void)
+def add_values(
+    b: Any, powers: Address, stride: Any, acc: Address, cache: Address, places: Address,
+    ahead: Address, rows: Any, sizes: Any,
+) -> None:  # fmt: skip
+    """acc [kv_heads, rows, padded] += powers [kv_heads, rows, VALUES] @ VALUES values.
+
+    They are laid out as `score_keys`'s q and scores.
+    """
+    kv_heads, height, dim, padded, width = cgutils.unpack_tuple(b, sizes)
+    values = _tokens(b, cache, places, VALUES)
+    for tile in _each_height(b, rows):
+        with _steps(b, kv_heads, 1) as kv_head, _steps(b, padded, LANES) as i:
+            head, first = b.mul(kv_head, width), b.mul(kv_head, height)
+            at = b.add(head, _within(b, i, dim))
+            _fetch(b, ahead, at, VALUES)
+            targets = [_at(b, acc, b.mul(b.add(first, I64(row)), padded), i) for row in tile]
+            sums = [cgutils.alloca_once_value(b, load(b, target)) for target in targets]
+            for key, value in enumerate(values):
+                scale = spread(b, head_scale(b, _at(b, value, head), dim))
+                part = b.fmul(load(b, _at(b, value, at)), scale)
+                for row in tile:
+                    power = _at(b, powers, b.mul(first, stride), b.mul(I64(row), stride), I64(key))
+                    _add_product(b, sums[row], spread(b, b.load(power.value)), part)
+            for target, total in zip(targets, sums, strict=True):
+                store(b, target, b.load(total))
