@@ -1,17 +1,16 @@
 """How many lanes a vector has on this CPU, what a lane can hold, and how 16-bit floats convert."""
 
-import platform
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils
 
-_features = numba.config.CPU_FEATURES
-FEATURES = set((codegen.get_host_cpu_features() if _features is None else _features).split(","))
-CONVERTS_FLOAT16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
+from llm_from_scratch.kernels.simd.language.features import ARM, find_features
+
+FEATURES = find_features()
+CONVERTS_FLOAT16 = ARM or "+f16c" in FEATURES
 
 # A vector is two registers on x86 and four on ARM, so that six vectors nearly fill the registers.
 LANES = 32 if "+avx512f" in FEATURES else 16
