@@ -11,15 +11,14 @@ By hand: `python -m tests.emulators.amx script.py`, or `python -m tests.emulator
 """
 
 import ctypes
-import os
 import platform
-import subprocess
 import sys
+from contextlib import suppress
 
 import llvmlite.binding as llvm
 import pytest
 
-from tests.emulators.build import HERE, build
+from tests.emulators.build import build, run_python
 
 AMX = {"amx-tile", "amx-int8", "amx-bf16"}
 HOST = llvm.get_host_cpu_features()
@@ -43,15 +42,13 @@ def environment():
 
 def python(*arguments, capture_output=True):
     """Run Python with these arguments in the repository's root, and return the finished process."""
-    command, variables = [sys.executable, *map(str, arguments)], os.environ | environment()
-    return subprocess.run(
-        command, cwd=HERE.parents[1], env=variables, capture_output=capture_output, text=True
-    )
+    return run_python(environment(), *arguments, capture_output=capture_output)
 
 
 def emulated_products():
-    """Inside such a process, how many products of tiles amx.c has made. None on real AMX."""
-    return None if NATIVE else ctypes.c_long.in_dll(ctypes.CDLL(None), "amx_products").value
+    """How many products of tiles amx.c has made in this process, or None if it is not loaded."""
+    with suppress(ValueError):
+        return ctypes.c_long.in_dll(ctypes.CDLL(None), "amx_products").value
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
-"""Building the emulators' C files with the system's compiler."""
+"""Building the emulators' C files with the system's compiler, and starting Python with them."""
 
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -29,3 +31,12 @@ def build(source, *flags, compiler="cc"):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return built
+
+
+def run_python(variables, *arguments, capture_output=True):
+    """Run Python in the repository's root, with these variables set, or unset if they are None."""
+    command, merged = [sys.executable, *map(str, arguments)], os.environ | variables
+    environment = {name: value for name, value in merged.items() if value is not None}
+    return subprocess.run(
+        command, cwd=HERE.parents[1], env=environment, capture_output=capture_output, text=True
+    )
