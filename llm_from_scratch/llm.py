@@ -103,7 +103,9 @@ class LLM:
             self.config, placement, plan.profile, max_len, *plan.sizes, enable_prefix_caching
         )
         capture = choose_capture(decoder, enforce_eager)
-        self._shared = SharedEngine(Engine(decoder, self.limits, plan.threads, capture))
+        engine = Engine(decoder, self.limits, plan.threads, capture)
+        engine.compile_ahead()
+        self._shared = SharedEngine(engine)
         self._async = AsyncEngine(self._shared)
 
     def __enter__(self) -> Self:

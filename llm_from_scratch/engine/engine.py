@@ -15,6 +15,7 @@ from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.kernels.reference import NO_TOKEN
 from llm_from_scratch.core.models.decoder import Decoder
 from llm_from_scratch.engine.runner import Runner
+from llm_from_scratch.kernels.registry import describe
 from llm_from_scratch.models.cache_dtype import overflow_error
 
 
@@ -46,6 +47,12 @@ class Engine(core.Engine):
         """Take every request out, without ending it. Each may be added again, and then goes on."""
         self._live.clear()
         self._start_afresh()
+
+    def compile_ahead(self) -> None:
+        """Let the back end compile what every request needs, all at once."""
+        if not self.model.ops.replaced:  # a replaced op would be run on numbers that mean nothing
+            with self.model.running(self.threads):
+                describe(self.model.ops.backend).compile_ahead(self.runner.rehearse)
 
     def capture_graphs(self) -> None:
         """Capture the runner's graphs now, and not when each is first needed."""

@@ -21,6 +21,7 @@ from llm_from_scratch.memory import require_memory
 
 # On a CPU a padding row costs as much as any other, and only small steps wait for Python.
 CPU_SHAPES = [StepShape(size, size, size, 1) for size in (1, 2, 3, 4)]
+REHEARSED_TOKENS = 64  # enough for every launcher to choose its kernel for prompts
 
 capture_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread that it lacks
@@ -66,6 +67,11 @@ class Runner(core.Runner):
     def graph_for(self, shape: StepShape, flags: SamplingFlags) -> Graph | None:
         """Triton's interpreter can neither record a launch nor see a replay."""
         return None if is_interpreting() else super().graph_for(shape, flags)
+
+    def rehearse(self) -> None:
+        """Take greedy steps of one token and of many, on padding, which touches nobody's state."""
+        for tokens in 1, min(REHEARSED_TOKENS, self.limits.max_num_batched_tokens):
+            self.compute(self._all_padding(StepShape(tokens, 1, 1, tokens)), SamplingFlags())
 
     def capture_graphs(self) -> None:
         """Capture the graphs for greedy and for random steps now, and not when first needed."""

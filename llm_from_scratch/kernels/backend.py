@@ -29,5 +29,7 @@ class Backend:
     start: Callable[["torch.device"], None] = lambda device: None
     # How a step is recorded for replay on a device, if it can be.
     capture: Callable[["torch.device"], "Capture | None"] = lambda device: None
+    # Given a function that takes some steps, it may compile their kernels without running them.
+    compile_ahead: Callable[[Callable[[], object]], None] = lambda steps: None
     # The types of device on which a warm-up should take a step of every size.
     full_warm_up: tuple[str, ...] = ()

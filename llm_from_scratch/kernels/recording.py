@@ -19,6 +19,7 @@ ALLOCATORS = ("empty", "new_empty", "empty_like")
 OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 ASSIGNERS = ("__setitem__", "__ilshift__", "__irshift__", *(f"__i{name}__" for name in OPERATORS))
 READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__")
+DRY_VERDICT = 2  # launchers take it for "all is well", or for a count of several
 
 
 class Call(NamedTuple):
@@ -29,6 +30,7 @@ class Call(NamedTuple):
 
 class _Thread(threading.local):
     calls: list[Call] | None = None  # while this thread is recording
+    dry = False  # whether it only notes the calls
 
 
 _thread = _Thread()
@@ -39,7 +41,7 @@ def recordable(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(compiled, updated=())
     def kernel(*arguments: Any) -> Any:
-        verdict = compiled(*arguments)
+        verdict = DRY_VERDICT if _thread.dry else compiled(*arguments)
         if _thread.calls is not None:
             _thread.calls.append(Call(compiled, arguments, verdict))
         return verdict
@@ -96,6 +98,17 @@ def record(step: Callable[[], T]) -> tuple[Recording, T]:
             return recording, step()
     finally:
         _thread.calls = None
+
+
+def dry_run(step: Callable[[], object]) -> list[Call]:
+    """The calls that a step would make. No kernel runs, so the step computes nothing of use."""
+    calls: list[Call] = []
+    try:
+        _thread.calls, _thread.dry = calls, True
+        step()
+    finally:
+        _thread.calls, _thread.dry = None, False
+    return calls
 
 
 def capture(step: Callable[[], T]) -> tuple[Callable[[], None], T]:

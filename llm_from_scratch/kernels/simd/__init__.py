@@ -6,6 +6,7 @@ first. Activations are float32; weights and caches may also be float16 or bfloat
 The kernels are in `ops/`. They are written in `language/`, and run on `runtime/`.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from llm_from_scratch.kernels.backend import Backend, Kernels
@@ -28,6 +29,12 @@ def _capture(device: "torch.device") -> "Capture":
     return capture
 
 
+def _compile_ahead(steps: Callable[[], object]) -> None:
+    from llm_from_scratch.kernels.simd.runtime.ahead import compile_ahead
+
+    compile_ahead(steps)
+
+
 SIMD = Backend(
     name="simd",
     kernels=_kernels,
@@ -37,4 +44,5 @@ SIMD = Backend(
     quantised_cache="float16",  # such a model's products round the activations far more coarsely
     int8_cache=True,
     capture=_capture,
+    compile_ahead=_compile_ahead,
 )

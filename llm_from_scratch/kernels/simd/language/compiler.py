@@ -28,8 +28,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     It runs without the GIL, and its arguments are numbers, dtypes and tuples of those.
     """
     compiled = numba.njit(function, nogil=True, pipeline_class=KernelCompiler, **OPTIONS)
-    if CACHE_FOLDER:
-        compiled._cache = KernelCache(function, CACHE_FOLDER)
+    compiled.cache = compiled._cache = KernelCache(function, CACHE_FOLDER)
     return recordable(compiled)
 
 
@@ -91,7 +90,11 @@ class CompileNotice(event.Listener):
     given = False
 
     def on_start(self, compilation: Any) -> None:
-        if not self.given and compilation.data["dispatcher"].__module__.startswith(BACK_END):
+        if compilation.data["dispatcher"].__module__.startswith(BACK_END):
+            self.give()
+
+    def give(self) -> None:
+        if not self.given:
             self.given = True
             if CACHE_FOLDER and os.access(CACHE_FOLDER, os.W_OK):
                 logger.info("Compiling the CPU kernels. Later starts will find them on disk.")
@@ -102,4 +105,5 @@ class CompileNotice(event.Listener):
         pass
 
 
-event.register("numba:compile", CompileNotice())
+NOTICE = CompileNotice()
+event.register("numba:compile", NOTICE)

@@ -14,8 +14,10 @@ from typing import Any, NoReturn
 from llvmlite import binding as llvm
 from numba.core import codegen, ir
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher
+from numba.core.serialize import dumps
 from numba.core.untyped_passes import ReconstructSSA
 
 
@@ -116,3 +118,14 @@ class Helper(CPUDispatcher):
 
     def __call__(self, *arguments: Any) -> NoReturn:
         raise TypeError(f"{self.__name__} is a helper. Call it from a kernel, or from numba.njit.")
+
+
+def compile_in_fork(kernel: Any, signature: Any) -> bytes:
+    """A kernel's machine code, in the form that `KernelCache.adopt` takes."""
+    for lock in global_compiler_lock._lock, llvm.ffi.lib._lock._lock:
+        if not lock.acquire(blocking=False):
+            raise RuntimeError("Another thread was in the compiler when this process was forked.")
+    compiled = kernel._compiler.compile(signature, None)
+    if compiled.library.has_dynamic_globals:
+        raise RuntimeError("The code holds addresses that mean nothing in another process.")
+    return bytes(dumps(compiled._reduce()))

@@ -107,12 +107,16 @@ class Serialiser(CompileResultCacheImpl):
 
 
 class KernelCache(FunctionCache):
-    """numba's cache, with checked files in a folder of our choice."""
+    """numba's cache, with checked files in a folder of our choice, or in none."""
 
     _impl_class = Serialiser
 
-    def __init__(self, function: Callable[..., Any], folder: Path) -> None:
+    def __init__(self, function: Callable[..., Any], folder: Path | None) -> None:
         super().__init__(function)
+        self._adopted: dict[Any, Any] = {}
+        if folder is None:
+            self.disable()
+            return
         source = function.__code__.co_filename, self._impl.locator.get_source_stamp()
         self._cache_path = str(folder)
         self._cache_file = CheckedFiles(
@@ -121,4 +125,17 @@ class KernelCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         rtsys.initialize(context)  # numba would import the whole compiler first
+        if signature in self._adopted:
+            return self._impl.rebuild(context, self._adopted.pop(signature))
         return self._load_overload(signature, context)
+
+    def has(self, kernel: Any, signature: Any) -> bool:
+        key = self._index_key(signature, kernel.targetctx.codegen())
+        return self._enabled and os.path.isfile(self._cache_file.file(key))
+
+    def adopt(self, kernel: Any, signature: Any, code: bytes) -> None:
+        """Give the kernel what another process has compiled for it, and keep that on disk."""
+        self._adopted[signature] = compiled = pickle.loads(code)
+        if self._enabled:
+            self._cache_file.save(self._index_key(signature, kernel.targetctx.codegen()), compiled)
+        kernel.compile(signature)
