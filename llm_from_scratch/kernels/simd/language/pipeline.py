@@ -9,6 +9,7 @@ private name that the compiler relies on is in this file.
 """
 
 import gc
+import inspect
 from typing import Any, NoReturn
 
 from llvmlite import binding as llvm
@@ -18,7 +19,8 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
-from numba.core.untyped_passes import ReconstructSSA
+from numba.core.typed_passes import NopythonRewrites
+from numba.core.untyped_passes import InlineClosureLikes, ReconstructSSA
 
 
 class KernelLibrary(codegen.JITCodeLibrary):
@@ -40,11 +42,25 @@ class KernelLibrary(codegen.JITCodeLibrary):
 class HelperLibrary(KernelLibrary):
     """The LLVM code of a helper, which is only ever linked into its callers."""
 
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
+
+    def _get_module_for_linking(self) -> Any:
+        """The helper with all that it calls, each once. A caller drops what it does not use."""
+        helpers, others = [self], {}
+        for helper in helpers:
+            for library in helper._linking_libraries:
+                if not isinstance(library, HelperLibrary):
+                    others[library] = library._get_module_for_linking()
+                elif library not in helpers:
+                    helpers.append(library)
+        module = self._final_module.clone()
+        for part in [helper._final_module for helper in helpers[1:]] + list(others.values()):
+            module.link_in(part, preserve=True)
+        for function in module.functions:
+            if not function.is_declaration and function.linkage == llvm.Linkage.external:
+                function.linkage = "linkonce_odr"
+        return module
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -79,6 +95,10 @@ class KernelCompiler(CompilerBase):
     def define_pipelines(self) -> list[Any]:
         passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes.add_pass_after(WidenCounters, ReconstructSSA)
+        needless = [NopythonRewrites]  # they fuse expressions of arrays
+        if not any(map(inspect.iscode, self.state.func_id.code.co_consts)):
+            needless.append(InlineClosureLikes)
+        passes.passes = [each for each in passes.passes if each[0] not in needless]
         passes.finalize()
         return [passes]
 
