@@ -135,7 +135,7 @@ def test_a_model_without_a_tokenizer_takes_ids_and_says_why_not_text(standin):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", [name for name in PARTS if name != "pack"])
+@pytest.mark.parametrize("name", [name for name in PARTS if not name.startswith("pack")])
 def test_a_replaced_op_is_called_and_a_fine_one_gets_plain_tensors(standin, oracle, backend, name):
     calls, base = [], load_ops("reference")
 

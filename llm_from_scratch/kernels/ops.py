@@ -8,10 +8,15 @@ from torch import Tensor
 
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.kernels import ops as core
+from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels import reference, registry
 from llm_from_scratch.kernels.backend import Backend
 
-MADE_OF = core.MADE_OF | {"short_conv": (), "window_attention": ("attention",)}
+MADE_OF = core.MADE_OF | {
+    "short_conv": (),
+    "window_attention": ("attention",),
+    "pack_bfloat16": ("pack",),
+}
 # The ops that are handed the cache itself, in whatever dtype it has.
 CACHE_OPS = frozenset({"write_cache", "rope_write_cache", "paged_attention", "window_attention"})
 
@@ -34,6 +39,10 @@ class Ops(core.Ops):
     @cached_property
     def window_attention(self) -> Callable[..., Tensor]:
         return partial(reference.window_attention, attention=self.attention)
+
+    def pack_bfloat16(self, weight: Weight) -> Weight:
+        """`pack`, for a matrix whose products may round their activations to bfloat16."""
+        return self.pack(weight)
 
 
 def choose_backend(name: object, device: object = None) -> Backend:

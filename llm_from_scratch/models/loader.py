@@ -17,6 +17,7 @@ from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.families import FAMILIES, Family
 from llm_from_scratch.families.config import FamilyConfig
 from llm_from_scratch.families.sublayers.spec import LLAMA_MODULES, LayerReader
+from llm_from_scratch.kernels.ops import Ops
 from llm_from_scratch.memory import require_memory
 from llm_from_scratch.models.formats import Formats
 from llm_from_scratch.quantised.stack import Stack
@@ -27,6 +28,7 @@ LLAMA_PARTS = {module: part for part, module in LLAMA_MODULES.items()}
 @dataclass
 class Loader(core.Loader):
     checkpoint: Checkpoint
+    ops: Ops
     formats: Formats = field(kw_only=True)
     _cached: Counter[str] = field(default_factory=Counter, init=False)  # sublayers loaded so far
 
@@ -73,7 +75,9 @@ class Loader(core.Loader):
         for kind, group in groupby(names, self.formats.packed):  # neighbours of one format merge
             data = self.place([self.formats.read(name).data for name in group])
             parts.append(kind.wrap(data) if kind else Weight.from_dense(data))
-        return self.ops.pack(parts[0] if len(parts) == 1 else Stack.of(parts))
+        asked = self.placement.weights is torch.bfloat16  # by `dtype`, and not merely stored so
+        pack = self.ops.pack_bfloat16 if asked else self.ops.pack
+        return pack(parts[0] if len(parts) == 1 else Stack.of(parts))
 
     def frequencies(self) -> Tensor:
         divisors = self.checkpoint.rope_divisors

@@ -9,7 +9,7 @@ from llm_from_scratch.kernels.simd.ops.attention import attention
 from llm_from_scratch.kernels.simd.ops.embedding import embedding, lookup
 from llm_from_scratch.kernels.simd.ops.linear import linear
 from llm_from_scratch.kernels.simd.ops.paged_attention import paged_attention, window_attention
-from llm_from_scratch.kernels.simd.ops.products.panels import pack
+from llm_from_scratch.kernels.simd.ops.products.panels import pack, pack_bfloat16
 from llm_from_scratch.kernels.simd.ops.project import norm_gate, norm_project, project, project_add
 from llm_from_scratch.kernels.simd.ops.rms_norm import rms_norm
 from llm_from_scratch.kernels.simd.ops.rope import rope
@@ -24,7 +24,7 @@ def kernels() -> dict[str, Callable[..., Any]]:
     """Each op's function, by name."""
     functions: list[Callable[..., Any]] = [
         embedding, rms_norm, add, linear, rope, silu_mul, write_cache, argmax, sample,
-        attention, paged_attention, window_attention, short_conv, pack, lookup, project,
-        norm_project, project_add, norm_gate, rope_write_cache, use_threads,
+        attention, paged_attention, window_attention, short_conv, pack, pack_bfloat16, lookup,
+        project, norm_project, project_add, norm_gate, rope_write_cache, use_threads,
     ]  # fmt: skip
     return {function.__name__: function for function in functions}

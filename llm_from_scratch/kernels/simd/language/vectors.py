@@ -104,6 +104,12 @@ def prefetch_once(b: Any, p: Address) -> None:
     _prefetch(b, p, keep=0)
 
 
+@intrinsic(types.void)
+def prefetch_far(b: Any, p: Address) -> None:
+    """The same for data that is not needed soon, which can wait in the second level of cache."""
+    _prefetch(b, p, keep=2)
+
+
 def _prefetch(b: Any, p: Address, keep: int) -> None:
     start = b.bitcast(p.value, I8.as_pointer())
     for line in range(0, LANES * p.dtype.bitwidth // 8, CACHE_LINE):

@@ -14,7 +14,7 @@ from llm_from_scratch.kernels.simd.language.vectors import pointer, stack
 from llm_from_scratch.kernels.simd.ops.bounds import all_below
 from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels
 from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
-from llm_from_scratch.kernels.simd.ops.products.panels import PANELS
+from llm_from_scratch.kernels.simd.ops.products.panels import PAIRS, PANELS
 from llm_from_scratch.kernels.simd.ops.products.strips import (
     EXPANDED,
     block_columns,
@@ -94,6 +94,9 @@ def lookup(token_ids: Tensor, table: Weight, dtype: torch.dtype) -> Tensor:
     """`embedding`, for a Weight, in the dtype of the activations."""
     if isinstance(table.format, BlockPanels):
         return _gather_blocks(token_ids, table, table.format.layout.dtype).to(dtype)
+    if table.format is PAIRS:
+        words = _gather(token_ids, table.data.view(torch.float32), table.shape[0], LANES)
+        return words.view(torch.bfloat16).to(dtype)
     if table.format is not PANELS:
         return embedding(token_ids, table.dense()).to(dtype)
     return _gather(token_ids, table.data, table.shape[0], LANES).to(dtype)

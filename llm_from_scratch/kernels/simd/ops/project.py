@@ -8,9 +8,9 @@ from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels
 from llm_from_scratch.kernels.simd.ops.products.block_product import block_product_kernel
 from llm_from_scratch.kernels.simd.ops.products.dense_product import dense_product_kernel
-from llm_from_scratch.kernels.simd.ops.products.panels import pack
+from llm_from_scratch.kernels.simd.ops.products.panels import element, pack
 from llm_from_scratch.kernels.simd.ops.products.product import ADD, GATE, PLAIN
-from llm_from_scratch.kernels.simd.runtime.tensors import STORED, activations, empty, floats, misfit
+from llm_from_scratch.kernels.simd.runtime.tensors import activations, empty, floats, misfit
 from llm_from_scratch.kernels.simd.runtime.threads import launch
 from llm_from_scratch.quantised.stack import Stack
 
@@ -19,7 +19,7 @@ def _kernel_for(packed: Weight) -> tuple[Any, Any]:
     """The kernel that reads a packed matrix, and the dtype to give it."""
     if isinstance(packed.format, BlockPanels):
         return block_product_kernel, packed.format.layout.dtype
-    return dense_product_kernel, STORED[packed.data.dtype]
+    return dense_product_kernel, element(packed)
 
 
 def _read_alike(first: Weight, second: Weight) -> bool:

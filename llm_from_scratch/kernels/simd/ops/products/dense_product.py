@@ -1,19 +1,18 @@
-"""The matrix product on panels of float32, float16 or bfloat16."""
+"""The matrix product on panels of float32, float16, bfloat16, or pairs of bfloat16."""
 
 from typing import Any
 
 import numpy as np
 
+from llm_from_scratch.kernels.simd.language.amx import SIDE, if_amx
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.pairs import add_panels, if_16_bits, per_word
 from llm_from_scratch.kernels.simd.language.parallel import count_threads, parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
-    add_shuffled,
     allocate,
     free,
-    load_shuffled,
     pointer,
-    prefetch,
     prefetch_once,
     splat,
     stack,
@@ -21,7 +20,14 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     store_tile,
     zero_tile,
 )
-from llm_from_scratch.kernels.simd.ops.products.multiply import AHEAD, multiply
+from llm_from_scratch.kernels.simd.ops.products.dense_amx import amx_block
+from llm_from_scratch.kernels.simd.ops.products.dense_rows import (
+    DEPTH,
+    ROWS_PER_TASK,
+    STRIDE,
+    lay_out,
+)
+from llm_from_scratch.kernels.simd.ops.products.dense_tiles import SMALL, narrow_block, vector_block
 from llm_from_scratch.kernels.simd.ops.products.product import (
     TASKS_PER_THREAD,
     Operands,
@@ -31,63 +37,86 @@ from llm_from_scratch.kernels.simd.ops.products.product import (
     finish,
     open_products,
 )
-from llm_from_scratch.kernels.simd.ops.rms_norm import normalise
 
 STREAMS = 4  # places in memory that one token reads at once: one alone cannot fill the bus
 STREAM_AHEAD = 256  # elements between the one being fetched and the one being used
-TOKENS = 96  # in one pass over the weights: few enough that their activations stay in the cache
-WORTH_WIDENING = 24  # tokens, from which it pays to turn weights into float32 just once
-COLUMNS = 1024  # widened at a time
-SUMS = TOKENS * LANES
+STREAM_SUMS = STREAMS * LANES
+STREAMED = 2**15  # the most vectors of weights in one token's task
+
+ROWS = 192  # in one pass over the weights: few enough that a block of them stays in the cache
+GROUP = 4  # the most panels in a task, which take turns at a block while it is there
+WORK = 2**21  # the most products of a word and a vector in a task. Each takes about a cycle
 
 
 @helper
-def _one_token(p: Product, panel: int, gap: int, sums: Any) -> None:
-    """STREAMS panels that lie `gap` panels apart. Memory sets the pace."""
-    weights, stride = p.panels + panel * p.width * LANES, gap * p.width * LANES
-    tile = zero_tile(STREAMS)
-    for i in range(p.width):
-        for stream in range(STREAMS):
-            prefetch_once(weights + (stream * stride + i * LANES + STREAM_AHEAD))
-        tile = add_shuffled(tile, weights + i * LANES, stride, p.x[i])
+def _stream(p: Product, panel: int, gap: int) -> None:
+    """STREAMS panels that lie `gap` panels apart. With no gap, they are all the same one."""
+    depth = p.width // per_word(p.panels)
+    weights, stride = p.panels + panel * depth * LANES, gap * depth * LANES
+    tile, sums = zero_tile(STREAMS), stack(STREAM_SUMS, np.float32)
+    for start in range(0, depth, DEPTH):
+        x = p.x + start // DEPTH * STRIDE
+        for i in range(min(DEPTH, depth - start)):
+            for stream in range(STREAMS):
+                prefetch_once(weights + (stream * stride + STREAM_AHEAD))
+            tile = add_panels(tile, weights, stride, x[i])
+            weights = weights + LANES
     store_tile(sums, LANES, tile)
-    for stream in range(STREAMS):
+    for stream in range(STREAMS if gap else 1):
         finish(p, sums + stream * LANES, np.int64(0), panel + stream * gap)
 
 
 @helper
-def _many_tokens(p: Product, panel: int, first: int, tokens: int, sums: Any, wide: Any) -> None:
-    """One panel, for up to TOKENS tokens. Arithmetic sets the pace."""
-    x, weights, one = p.x + first * p.width, p.panels + panel * p.width * LANES, np.int64(1)
-    for token in range(tokens):
-        store(sums + token * LANES, splat(0.0))
-    if tokens < WORTH_WIDENING:
-        multiply(sums, x, p.width, one, weights, tokens, p.width)
-    else:
-        for start in range(0, p.width, COLUMNS):
-            columns = min(COLUMNS, p.width - start)
-            for i in range(columns):
-                prefetch(weights + (start + i) * LANES + AHEAD)
-                store(wide + i * LANES, load_shuffled(weights + (start + i) * LANES))
-            multiply(sums, x + start, p.width, one, wide, tokens, columns)
-    for token in range(tokens):
-        finish(p, sums + token * LANES, first + token, panel)
+def _one_token(task: int, product: Product, gate: Product, gated: bool, chunks: int) -> None:
+    """Memory sets the pace."""
+    gap, rest = divmod(count_panels(product), STREAMS)
+    for turn in range(0 if gated else 1, 2):  # a task needs only its own part of the gate
+        p = product if turn else gate
+        for panel in range(*chunk_range(gap, task, chunks)):
+            _stream(p, panel, gap)
+        for panel in range(*chunk_range(rest, task, chunks)):
+            _stream(p, gap * STREAMS + panel, np.int64(0))
 
 
 @helper
-def _task(task: int, x: Any, operands: Operands, dtype: Any, passes: int, chunks: int) -> None:
-    product, gate = open_products(x, operands, dtype)
-    gap = count_panels(product) // STREAMS if product.tokens == 1 else 0
-    streamed, rest = gap * STREAMS, count_panels(product) - gap * STREAMS
-    sums, wide = stack(SUMS, np.float32), allocate(COLUMNS * LANES)
-    first, end = chunk_range(product.tokens, task // chunks, passes)
-    for turn in range(0 if operands.gate_at else 1, 2):  # a task needs only its part of the gate
-        p = product if turn else gate
-        for panel in range(*chunk_range(gap, task % chunks, chunks)):
-            _one_token(p, panel, gap, sums)
-        for panel in range(*chunk_range(rest, task % chunks, chunks)):
-            _many_tokens(p, streamed + panel, first, end - first, sums, wide)
-    free(wide)
+def _group(p: Product, then: Any, rows: int, top: int, height: int, first: int, count: int) -> None:
+    """`count` panels times `height` of the rows. The weights at `then` will be needed next."""
+    depth, sums = p.width // per_word(p.panels), allocate(count * height * LANES)
+    weights, size = p.panels + first * depth * LANES, depth * LANES
+    for i in range(count * height):
+        store(sums + i * LANES, splat(0.0))
+    for start in range(0, depth, DEPTH):
+        x, steps = p.x + (start // DEPTH * rows + top) * STRIDE, min(DEPTH, depth - start)
+        after = weights + (start + DEPTH) * LANES if start + DEPTH < depth else then
+        for panel in range(count):
+            block = weights + panel * size + start * LANES
+            ahead = block + size if panel + 1 < count else after
+            multiply = if_amx(block, amx_block, if_16_bits(block, narrow_block, vector_block))
+            multiply(sums + panel * height * LANES, x, block, height, steps, ahead)
+    for row in range(min(height, p.tokens - top)):
+        for panel in range(count):
+            finish(p, sums + (panel * height + row) * LANES, top + row, first + panel)
+    free(sums)
+
+
+@helper
+def _many_tokens(
+    task: int, product: Product, gate: Product, gated: bool, chunks: int, rows: int, passes: int
+) -> None:
+    """Arithmetic sets the pace."""
+    unit, size = if_amx(gate.panels, SIDE, SMALL), gate.width // per_word(gate.panels) * LANES
+    top, bottom = chunk_range(rows // unit, task // chunks, passes)
+    first, end = chunk_range(count_panels(product), task % chunks, chunks)
+    part = rows, top * unit, (bottom - top) * unit, first, end - first
+    if gated:
+        _group(gate, product.panels + first * size, *part)
+    next_task = (gate.panels if gated else product.panels) + end * size
+    _group(product, next_task, *part)
+
+
+@helper
+def _divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
 
 
 @kernel
@@ -95,13 +124,22 @@ def dense_product_kernel(
     pool: int, x_at: int, norm_at: int, eps: float, fields: Any, dtype: Any
 ) -> None:
     """The product of x, after its norm unless `norm_at` is 0, and some panels. See `Operands`."""
-    operands = Operands(*fields)
-    x, tokens, width = pointer(x_at, np.float32), operands.tokens, operands.width
-    normed = allocate(tokens * width if norm_at else LANES)
-    if norm_at:
-        normalise(x, pointer(norm_at, np.float32), eps, normed, tokens, width)
-    passes, chunks = (tokens + TOKENS - 1) // TOKENS, count_threads(pool) * TASKS_PER_THREAD
-    parallel(
-        pool, passes * chunks, _task, normed if norm_at else x, operands, dtype, passes, chunks
-    )
-    free(normed)
+    operands, threads = Operands(*fields), count_threads(pool)
+    tokens, weights = operands.tokens, pointer(operands.panels_at, dtype)
+    unit, depth = if_amx(weights, SIDE, SMALL), operands.width // per_word(weights)
+    rows = 1 if tokens == 1 else _divide_up(tokens, unit) * unit
+    x = allocate(_divide_up(depth, DEPTH) * rows * STRIDE)
+    (product, gate), gated = open_products(x, operands, dtype), operands.gate_at != 0
+    source = pointer(x_at, np.float32), pointer(norm_at, np.float32), norm_at != 0, eps
+    parallel(pool, _divide_up(rows, ROWS_PER_TASK), lay_out, product, rows, *source)
+
+    panels, least = count_panels(product), threads * TASKS_PER_THREAD
+    if tokens == 1:
+        chunks = least * (1 + panels * depth // (least * STREAMED))
+        parallel(pool, chunks, _one_token, product, gate, gated, chunks)
+    else:
+        passes = _divide_up(rows, ROWS)
+        group = min(GROUP, 1 + WORK // (1 + min(rows, ROWS) * depth * (1 + gated)))
+        chunks = min(panels, least * _divide_up(panels, least * group))
+        parallel(pool, passes * chunks, _many_tokens, product, gate, gated, chunks, rows, passes)
+    free(x)

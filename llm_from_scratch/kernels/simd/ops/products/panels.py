@@ -2,15 +2,22 @@
 
 One load then fetches a weight for each of LANES outputs. A product reads memory strictly in
 order, and never has to add across the lanes of a vector.
+
+The CPU's bfloat16 instructions want two neighbouring columns in each lane. So a panel of *pairs* is
+an ordinary panel, of the matrix read as 32-bit words.
 """
 
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from llm_from_scratch.core.weights import Format, Weight
+from llm_from_scratch.core.weights import DENSE, Format, Weight
+from llm_from_scratch.kernels.simd.language.amx import SIDE, has_amx
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
-from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.lanes import FEATURES, LANES
+from llm_from_scratch.kernels.simd.language.pairs import beats_float32
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.products.block_panels import PACKED, BlockPanels, pack_blocks
@@ -26,7 +33,21 @@ def unpack(weight: Weight) -> Tensor:
     return weight.data.transpose(1, 2).flatten(0, 1)[: weight.shape[0]].contiguous()
 
 
+def unpack_pairs(weight: Weight) -> Tensor:
+    return unpack(Weight(weight.data.view(torch.int32), weight.shape, PANELS)).view(torch.bfloat16)
+
+
 PANELS = Format("panels", unpack)  # data is [panels, in, LANES], and rows past the end are zeros
+PAIRS = Format("panels of pairs", unpack_pairs)  # data is [panels, in / 2, 2 * LANES]
+
+PAIR, AMX_PAIR = np.dtype(np.uint32), np.dtype(np.int32)  # as language/pairs.py names them
+
+
+def element(packed: Weight) -> np.dtype[Any]:
+    """The dtype by which the product knows how to multiply these panels."""
+    if packed.format is PAIRS:
+        return AMX_PAIR if has_amx() else PAIR
+    return STORED[packed.data.dtype]
 
 
 @helper
@@ -59,15 +80,31 @@ def pack_kernel(
 
 def pack(weight: Weight) -> Weight:
     """Put a matrix into panels, in the dtype or the block format that it has."""
-    if weight.format is PANELS or isinstance(weight.format, BlockPanels):
+    if weight.format is PANELS or weight.format is PAIRS or isinstance(weight.format, BlockPanels):
         return weight
     if isinstance(weight, Stack):
         return Stack.of([pack(part) for part in weight.parts])
     if weight.format.name in PACKED:
         return pack_blocks(weight)
-    matrix = stored(weight.dense(), 2)
+    return Weight(_to_panels(stored(weight.dense(), 2)), weight.shape, PANELS)
+
+
+def pack_pairs(weight: Weight) -> Weight:
+    """`pack`, but a bfloat16 matrix goes into pairs, whose products round their activations."""
+    suitable = weight.format is DENSE and weight.data.dtype is torch.bfloat16
+    if not suitable or weight.shape[1] % (2 * SIDE):  # AMX takes SIDE pairs at a time
+        return pack(weight)
+    words = stored(weight.data, 2).view(torch.float32)
+    return Weight(_to_panels(words).view(torch.bfloat16), weight.shape, PAIRS)
+
+
+def pack_bfloat16(weight: Weight) -> Weight:
+    """`pack_pairs` where that makes products quicker. Elsewhere, rounding would only lose."""
+    return pack_pairs(weight) if beats_float32(FEATURES) or has_amx() else pack(weight)
+
+
+def _to_panels(matrix: Tensor) -> Tensor:
     rows, width = matrix.shape
-    panels = -(-rows // LANES)
-    data = weight_memory(panels, width, LANES * matrix.itemsize).view(matrix.dtype)
+    data = weight_memory(-(-rows // LANES), width, LANES * matrix.itemsize).view(matrix.dtype)
     launch(pack_kernel, matrix.data_ptr(), data.data_ptr(), STORED[data.dtype], rows, width)
-    return Weight(data, (rows, width), PANELS)
+    return data
