@@ -115,6 +115,12 @@ def random_prompt(length, seed=0, vocabulary=VOCABULARY):
     return random.Random(seed).choices(range(vocabulary), k=length)
 
 
+def divergence(exact, logits):
+    """The mean over tokens of KL(exact, logits), in nats."""
+    p, q = exact.log_softmax(dim=1), logits.log_softmax(dim=1)
+    return (p.exp() * (p - q)).sum(dim=1, dtype=torch.float64).mean().item()
+
+
 class Oracle:
     """transformers, in float32 on the CPU unless told otherwise."""
 

@@ -13,7 +13,7 @@ from llm_from_scratch.bench.peers.llama_cpp_binding import Context, Model
 from llm_from_scratch.writers.standin import LLAMA_3_2_1B, STAND_INS, write_standin
 from tests.gguf_files import llama_quantize
 from tests.llama3 import write_llama3_tokenizer
-from tests.standins import FAMILY_SHAPES, SHAPES, Oracle, random_prompt
+from tests.standins import FAMILY_SHAPES, SHAPES, Oracle, divergence, random_prompt
 
 gguf, llama_cpp = pytest.importorskip("gguf"), pytest.importorskip("llama_cpp")
 
@@ -63,12 +63,6 @@ def their_logits(file, ids):
     with closing(llama_cpp.Llama(str(file), logits_all=True, **settings)) as model:
         model.eval(ids)
         return torch.tensor(model.scores[: len(ids)])
-
-
-def divergence(exact, logits):
-    """The mean over tokens of KL(exact, logits), in nats."""
-    p, q = exact.log_softmax(dim=1), logits.log_softmax(dim=1)
-    return (p.exp() * (p - q)).sum(dim=1, dtype=torch.float64).mean().item()
 
 
 @pytest.mark.parametrize("model", ["smol", "llama3"])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from llm_from_scratch import LLM, SamplingParams
 from llm_from_scratch.kernels.triton.overrides import use_target
-from tests.standins import HAS_TRITON, Oracle, on_triton_kernels
+from tests.standins import HAS_TRITON, Oracle, divergence, on_triton_kernels
 
 TEXT = "The three laws of motion were first stated by Isaac Newton in 1687. They describe"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -32,6 +33,17 @@ def test_logits_and_64_greedy_tokens_match(smollm2, transformers, backend, dtype
         assert len(out.token_ids) == 64
         transformers.assert_greedy(out)
         assert (llm.logits(ids) - transformers.logits(ids)).abs().max() < 1e-3
+
+
+def test_bfloat16_on_simd_strays_far_less_than_in_transformers(smollm2, transformers):
+    """Only the products' inputs and the cache are rounded; transformers rounds every result."""
+    with LLM(smollm2, backend="simd", dtype="bfloat16") as llm:
+        ids = llm.encode((Path(__file__).parents[1] / "canal.txt").read_text("utf-8"))[:256]
+        exact = transformers.logits(ids)
+        ours = divergence(exact, llm.logits(ids))
+    theirs = divergence(exact, Oracle(smollm2, torch.bfloat16).logits(ids))
+    print(f"KL from float32: ours {ours:.2g}, transformers' {theirs:.2g}")
+    assert 0 < ours < theirs / 4
 
 
 @needs_triton

@@ -2,6 +2,7 @@
 
 Like a Triton kernel, each takes addresses and sizes, and a launcher beside it checks the tensors
 first. Activations are float32; weights and caches may also be float16 or bfloat16.
+A product may round its own input, to bytes or to bfloat16, if its weights were packed for that.
 
 The kernels are in `ops/`. They are written in `language/`, and run on `runtime/`.
 """

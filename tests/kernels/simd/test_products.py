@@ -1,9 +1,15 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_from_scratch.core.weights import Weight
+from llm_from_scratch.kernels.simd.language.compiler import kernel
+from llm_from_scratch.kernels.simd.language.lanes import LANES
+from llm_from_scratch.kernels.simd.language.vectors import load, pointer, store, unshuffle
+from llm_from_scratch.kernels.simd.ops.products.multiply import TILE, multiply
+from llm_from_scratch.kernels.simd.runtime.tensors import STORED
 from tests.kernels.simd.helpers import DTYPES, REFERENCE, SIMD, close, ints, same
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES)
@@ -58,3 +64,19 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(dtype):
     together = SIMD.project(x, weight)
     with SIMD.use_threads(1):
         same(torch.cat([SIMD.project(row[None], weight) for row in x]), together)
+
+
+@kernel
+def multiply_kernel(out_at, a_at, stride, step, b_at, dtype, rows, depth):
+    out, b = pointer(out_at, np.float32), pointer(b_at, dtype)
+    multiply(out, pointer(a_at, np.float32), stride, step, b, rows, depth)
+    for row in range(rows):
+        store(out + row * LANES, unshuffle(load(out + row * LANES), b))
+
+
+def test_multiply_takes_any_strides_and_number_of_rows(dtype):
+    for rows in range(2 * TILE + 2):
+        a, b, out = torch.randn(9, rows).T, torch.randn(9, LANES).to(dtype), torch.ones(rows, LANES)
+        operands = a.data_ptr(), *a.stride(), b.data_ptr(), STORED[dtype]
+        multiply_kernel(out.data_ptr(), *operands, rows, 9)
+        close(out, 1 + a @ b.float())

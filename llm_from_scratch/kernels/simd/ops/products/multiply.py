@@ -1,4 +1,7 @@
-"""The innermost loop of the matrix products, in the projections and in attention alike."""
+"""The innermost loop of a matrix product, on operands of any layout.
+
+dense_tiles.py has the same loop for activations that were laid out for it.
+"""
 
 from typing import Any
 
