@@ -1,8 +1,10 @@
 """Helpers are compiled once, as part of whatever calls them."""
 
 import gc
+import sys
 
 import numba
+import numpy as np
 import pytest
 
 from llm_from_scratch.kernels.simd.language.compiler import helper
@@ -31,3 +33,24 @@ def test_plain_numba_calls_helpers_and_a_counter_compiles_its_helper_once():
 def test_python_is_told_that_it_cannot_call_a_helper():
     with pytest.raises(TypeError, match="square is a helper"):
         square(2)
+
+
+@helper
+def squares(count):
+    def at(i):
+        return square(i)
+
+    return np.array([at(i) for i in range(count)])
+
+
+@helper
+def last(array):
+    return array[-1]
+
+
+def test_a_helper_may_use_the_rest_of_numba_and_leaks_no_array():
+    run, array = numba.njit(lambda array: last(array) + last(squares(4))), np.arange(3)
+    run(array)
+    references = sys.getrefcount(array)
+    assert run(array) == 2 + 9
+    assert sys.getrefcount(array) == references

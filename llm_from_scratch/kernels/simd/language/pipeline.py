@@ -10,16 +10,16 @@ private name that the compiler relies on is in this file.
 
 import gc
 import inspect
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from llvmlite import binding as llvm
-from numba.core import codegen, ir
+from numba.core import codegen, ir, types
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.registry import CPUDispatcher
 from numba.core.serialize import dumps
-from numba.core.typed_passes import NopythonRewrites
+from numba.core.typed_passes import IRLegalization, NopythonRewrites
 from numba.core.untyped_passes import InlineClosureLikes, ReconstructSSA
 
 
@@ -87,6 +87,38 @@ class WidenCounters(FunctionPass):
         return True
 
 
+@register_pass(mutates_CFG=False, analysis_only=True)
+class MarkLastUses(IRLegalization):
+    """numba clears each variable after its last use. Only those that count references need that."""
+
+    _name = "mark_last_uses"
+
+    def run_pass(self, state: Any) -> bool:
+        models = map(state.targetctx.data_model_manager.lookup, set(state.typemap.values()))
+        counted = any(model.contains_nrt_meminfo() for model in models)
+        return (counted or state.func_ir.is_generator) and bool(super().run_pass(state))
+
+
+class Typing:
+    """numba's rules of typing, with a memory. For each `+`, they try dozens that are for arrays."""
+
+    known: ClassVar[dict[Any, Any]] = {}
+
+    def __init__(self, rules: Any) -> None:
+        self._rules = rules
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rules, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        if keywords or not isinstance(function, types.Function):
+            return self._rules.resolve_function_type(function, arguments, keywords)
+        call = function, *arguments
+        if call not in self.known:
+            self.known[call] = self._rules.resolve_function_type(function, arguments, keywords)
+        return self.known[call]
+
+
 class KernelCompiler(CompilerBase):
     """From a kernel's Python to machine code."""
 
@@ -98,13 +130,18 @@ class KernelCompiler(CompilerBase):
         needless = [NopythonRewrites]  # they fuse expressions of arrays
         if not any(map(inspect.iscode, self.state.func_id.code.co_consts)):
             needless.append(InlineClosureLikes)
-        passes.passes = [each for each in passes.passes if each[0] not in needless]
+        passes.passes = [
+            (MarkLastUses if each is IRLegalization else each, description)
+            for each, description in passes.passes
+            if each not in needless
+        ]
         passes.finalize()
         return [passes]
 
     def compile_extra(self, function: Any) -> Any:
         self.state.library = self.library(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
+        self.state.typingctx = Typing(self.state.typingctx)
         collecting = gc.isenabled()
         gc.disable()  # each full collection would walk through all of PyTorch's objects
         try:
