@@ -16,15 +16,18 @@ rows = st.integers(1, 70) | st.sampled_from([128, 301])
 blocks = st.integers(1, 5) | st.just(19)
 
 
-def rounded(x):
-    """x as the kernel rounds it: each 32 to whole numbers from -127 to 127, times one scale."""
-    strips = x.unflatten(1, (-1, 32))
-    top = strips.abs().amax(dim=2, keepdim=True)
-    return ((strips * (torch.tensor(127.0) / top)).round() * (top / 127)).flatten(1)
+def rounded(x, columns):
+    """x as the kernel rounds it: each block to whole numbers from -127 to 127, times one scale."""
+    blocks = x.unflatten(1, (-1, columns))
+    top = blocks.abs().amax(dim=2, keepdim=True)
+    return ((blocks * (torch.tensor(127.0) / top)).round() * (top / 127)).flatten(1)
 
 
 def project(x, weight):
-    return (rounded(x).double() @ weight.dense().double().T).float()
+    if isinstance(weight, Stack):
+        return torch.cat([project(x, part) for part in weight.parts], dim=1)
+    kind = FORMATS[weight.format.name.removesuffix(" panels")]
+    return (rounded(x, kind.block_weights).double() @ weight.dense().double().T).float()
 
 
 @each_format

@@ -25,6 +25,8 @@ from llm_from_scratch.kernels.simd.language.lanes import (
     spread,
 )
 
+AVX2_SHORTS = ir.VectorType(I16, 16)  # one register
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -78,6 +80,20 @@ def _bytes(b: Any, quads: Any) -> Any:
     return b.bitcast(quads, ir.VectorType(I8, 4 * quads.type.count))
 
 
+def add_up(b: Any, x: Any) -> Any:
+    """The sum of a vector of signed bytes."""
+    count = x.type.count
+    wide = b.sext(x, ir.VectorType(I32, count))
+    return call(b, f"llvm.vector.reduce.add.v{count}i32", I32, wide)
+
+
+def to_pairs(b: Any, quads: Any) -> list[Any]:
+    """The even bytes of signed quads, and the odd ones, each widened to 16 bits."""
+    halves = ir.VectorType(I16, 2 * quads.type.count)
+    both = b.bitcast(quads, halves)
+    return [b.bitcast(b.ashr(v, halves(8)), quads.type) for v in (b.shl(both, halves(8)), both)]
+
+
 class Dot:
     """A running sum of products of quads, in the portable form. Weights are `bits` wide.
 
@@ -86,24 +102,41 @@ class Dot:
 
     SIGNED_BYTES = True
 
-    def __init__(self, b: Any, start: Any, bits: int, lone: bool) -> None:
-        """A `lone` sum has no others to take turns with while it waits, so it is split in two."""
-        self.b, self.bits = b, bits
+    def __init__(self, b: Any, start: Any, bits: int, lone: bool, factor: Any = None) -> None:
+        """A `lone` sum has no others to take turns with while it waits, so it is split in two.
+
+        The total is multiplied by `factor`, which comes from `to_factor`.
+        """
+        self.b, self.bits, self.factor = b, bits, factor
         self.sums = [start, INTS(0)] if lone else [start]
+
+    @staticmethod
+    def to_factor(b: Any, scales: Any) -> Any:
+        """Whole numbers of up to 16 bits, in the form in which a total is multiplied by them."""
+        return scales
+
+    @staticmethod
+    def offset(b: Any, x: Any, zero: int) -> Any:
+        """The word that makes a sum over the bytes x one of (weight - zero) * x."""
+        return b.mul(add_up(b, x), I32(-zero))
+
+    def centre(self, offset: Any) -> None:
+        """Take the word from `offset`, before the first product."""
+        self.sums[0] = self.b.add(self.sums[0], spread(self.b, offset))
 
     def add(self, weights: Any, quad: Any) -> None:
         """Add the product of each lane's quad of weights and one quad of activations."""
         self.sums.append(self._add(self.sums.pop(0), weights, spread(self.b, quad)))
 
     def total(self) -> Any:
-        return reduce(self.b.add, self.sums)
+        total = reduce(self.b.add, self.sums)
+        return total if self.factor is None else self.b.mul(total, self.factor)
 
     def _add(self, total: Any, weights: Any, x: Any) -> Any:
         # Each half of a lane multiplies its even bytes and then its odd ones. Two products fit.
         b, halves = self.b, ir.VectorType(I16, 2 * LANES)
-        w, x = b.bitcast(weights, halves), b.bitcast(x, halves)
-        odd = b.mul(*(b.ashr(v, halves(8)) for v in (w, x)))
-        even = b.mul(*(b.ashr(b.shl(v, halves(8)), halves(8)) for v in (w, x)))
+        both = zip(to_pairs(b, weights), to_pairs(b, x), strict=True)
+        even, odd = (b.mul(*(b.bitcast(v, halves) for v in factors)) for factors in both)
         pairs = b.bitcast(b.add(even, odd), INTS)
         low, high = b.ashr(b.shl(pairs, INTS(16)), INTS(16)), b.ashr(pairs, INTS(16))
         return b.add(total, b.add(low, high))
@@ -133,39 +166,78 @@ class NeonDot(Dot):
         return _by_register(self.b, 4, instruction, total, weights, x)
 
 
-class Avx2Dot(Dot):
-    """AVX2 adds pairs of products into 16 bits. They stay there for as long as they must fit."""
+def _pin(b: Any, register: Any) -> Any:
+    """The same value, which LLVM must have worked out by now. Left to order the additions itself,
+    it does all the multiplications first, and runs out of registers for their results."""
+    kind = ir.FunctionType(register.type, [register.type])
+    return b.asm(kind, "", "=x,0", [register], side_effect=True)
 
-    def __init__(self, b: Any, start: Any, bits: int, lone: bool) -> None:
-        super().__init__(b, start, bits, lone=False)
-        self._pairs: list[Any] = []
+
+def _multiply_pairs(b: Any, first: Any, second: Any) -> Any:
+    """AVX2's product of 16-bit numbers, which adds each two results into 32 bits."""
+    halves = (b.bitcast(register, AVX2_SHORTS) for register in (first, second))
+    return call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *halves)
+
+
+class Avx2Dot(Dot):
+    """AVX2 adds pairs of products into 16 bits. They stay there for as long as they must fit.
+
+    The instruction that then widens them multiplies too, so a factor costs nothing.
+    """
+
+    def __init__(self, b: Any, start: Any, bits: int, lone: bool, factor: Any = None) -> None:
+        super().__init__(b, start, bits, False, INTS(0x10001) if factor is None else factor)
+        self._narrow, self._count, self._room = INTS(0), 0, 2 ** (7 - bits)
+
+    @staticmethod
+    def to_factor(b: Any, scales: Any) -> Any:
+        halves = b.bitcast(scales, ir.VectorType(I16, 2 * LANES))
+        return b.bitcast(shuffle(b, halves, halves, [i & ~1 for i in range(2 * LANES)]), INTS)
+
+    @staticmethod
+    def offset(b: Any, x: Any, zero: int) -> Any:
+        """One for each half of a lane, which has the first two bytes of every quad, or the last."""
+        parts = [[i for i in range(x.type.count) if i % 4 // 2 == half] for half in range(2)]
+        low, high = (Dot.offset(b, shuffle(b, x, x, part), zero) for part in parts)
+        return b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
+
+    def centre(self, offset: Any) -> None:
+        """Centred weights are half as large, so twice as many fit. On the way, a sum may wrap."""
+        self._narrow, self._room = spread(self.b, offset), 2 * self._room
 
     def add(self, weights: Any, quad: Any) -> None:
-        self._pairs.append(_by_register(self.b, 8, self._multiply, weights, spread(self.b, quad)))
-        if len(self._pairs) >= 2 ** (7 - self.bits):
+        x = spread(self.b, quad)
+        self._narrow = _by_register(self.b, 8, self._add, self._narrow, weights, x)
+        self._count += 1
+        if self._count >= self._room:
             self.total()
 
     def total(self) -> Any:
-        b, halves = self.b, ir.VectorType(I16, 2 * LANES)
-        if self._pairs:
-            pairs = reduce(b.add, (b.bitcast(pair, halves) for pair in self._pairs))
-            self.sums[0] = b.add(
-                self.sums[0], _by_register(b, 8, self._widen, b.bitcast(pairs, INTS))
-            )
-            self._pairs = []
+        def widen(total: Any, narrow: Any, factor: Any) -> Any:
+            return _pin(self.b, self.b.add(total, _multiply_pairs(self.b, narrow, factor)))
+
+        if self._count:
+            self.sums[0] = _by_register(self.b, 8, widen, self.sums[0], self._narrow, self.factor)
+            self._narrow, self._count = INTS(0), 0
         return self.sums[0]
 
-    def _multiply(self, weights: Any, x: Any) -> Any:
+    def _add(self, total: Any, weights: Any, x: Any) -> Any:
         b, w, x = self.b, _bytes(self.b, weights), _bytes(self.b, x)
         if self.bits == 8:  # the instruction's weights are unsigned, so x takes their signs
             w, x = (call(b, "llvm.x86.avx2.psign.b", w.type, v, w) for v in (w, x))
-        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), w, x)
-        return b.bitcast(pairs, weights.type)
+        pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", AVX2_SHORTS, w, x)
+        return b.bitcast(_pin(b, b.add(b.bitcast(total, AVX2_SHORTS), pairs)), total.type)
 
-    def _widen(self, pairs: Any) -> Any:
-        halves = ir.VectorType(I16, 16)
-        pairs = self.b.bitcast(pairs, halves)
-        return call(self.b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), pairs, halves(1))
+
+class PairDot(Dot):
+    """AVX2's quicker way with whole bytes, once both sides are widened by `to_pairs`: it takes
+    a pair of 16-bit numbers where the others take a quad."""
+
+    def _add(self, total: Any, weights: Any, x: Any) -> Any:
+        def instruction(total: Any, *pairs: Any) -> Any:
+            return _pin(self.b, self.b.add(total, _multiply_pairs(self.b, *pairs)))
+
+        return _by_register(self.b, 8, instruction, total, weights, x)
 
 
 def best_dot(features: set[str]) -> type[Dot]:

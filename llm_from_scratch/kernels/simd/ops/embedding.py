@@ -10,21 +10,14 @@ from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels.simd.language.compiler import kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
-from llm_from_scratch.kernels.simd.language.vectors import pointer, stack
+from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.bounds import all_below
-from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels
-from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
+from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels, dequantise_block
 from llm_from_scratch.kernels.simd.ops.products.panels import PAIRS, PANELS
-from llm_from_scratch.kernels.simd.ops.products.strips import (
-    EXPANDED,
-    block_columns,
-    block_size,
-    dequantise_lane,
-    expand_block,
-)
+from llm_from_scratch.kernels.simd.ops.products.rounding import block_columns
+from llm_from_scratch.kernels.simd.ops.products.strips import block_size
 from llm_from_scratch.kernels.simd.runtime.tensors import STORED, empty, indices, stored
 
-WIDE = 8 * EXPANDED  # the largest block
 
 
 @kernel
@@ -52,14 +45,12 @@ def block_embedding_kernel(
     ids, table = pointer(ids_at, np.int32), pointer(table_at, np.uint8)
     if not all_below(ids, tokens, rows):
         return False
-    columns, size, wide = block_columns(dtype), block_size(dtype), stack(WIDE, np.float32)
+    columns, out = block_columns(dtype), pointer(out_at, np.float32)
     for token in range(tokens):
-        panel, lane = divmod(ids[token], LANES)
-        for block in range(hidden // columns):
-            expand_block(dtype, table + (panel * hidden // columns + block) * size, size, wide)
-            out = pointer(out_at, np.float32) + token * hidden + block * columns
-            for strip in range(columns // STRIP):
-                dequantise_lane(dtype, wide + strip * EXPANDED, lane, out + strip * STRIP)
+        panel, lane = ids[token] // LANES, ids[token] % LANES
+        for column in range(0, hidden, columns):
+            block = table + (panel * hidden + column) // columns * block_size(dtype)
+            dequantise_block(dtype, block, lane, out + token * hidden + column)
     return True
 
 

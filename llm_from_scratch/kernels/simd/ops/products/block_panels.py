@@ -12,10 +12,11 @@ from torch import Tensor
 
 from llm_from_scratch.core.weights import Format, Weight
 from llm_from_scratch.kernels.simd.language.compiler import Address, helper, intrinsic, kernel
-from llm_from_scratch.kernels.simd.language.lanes import I64, LANES
+from llm_from_scratch.kernels.simd.language.lanes import F32, I8, I32, I64, LANES, spread
+from llm_from_scratch.kernels.simd.language.integers import DOT, Lanes
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import pointer
-from llm_from_scratch.kernels.simd.ops.products.blocks import LAYOUTS, Layout, layout_of
+from llm_from_scratch.kernels.simd.ops.products.blocks import LAYOUTS, Block, Layout, layout_of
 from llm_from_scratch.kernels.simd.ops.products.strips import block_size
 from llm_from_scratch.kernels.simd.runtime.slabs import weight_memory
 from llm_from_scratch.kernels.simd.runtime.tensors import block_rows
@@ -57,6 +58,33 @@ def deal(b: Any, dtype: Any, source: Address, block: Address, lane: Any) -> None
         piece = b.load(b.bitcast(b.gep(source.value, [I64(at)]), kind), align=1)
         turn = b.bitcast(b.gep(block.value, [I64(at * LANES)]), kind)
         b.store(piece, b.gep(turn, [lane]), align=1)
+
+
+@intrinsic(types.void)
+def dequantise_block(b: Any, dtype: Any, block: Address, lane: Any, out: Address) -> None:
+    """Write the weights that one row has in a panel's block, as float32."""
+
+    class Row(Block):
+        def load(self, at: int, kind: Any) -> Any:
+            return spread(b, b.load(b.gep(self.place(at, kind.element), [lane]), align=1))
+
+    def own(vector: Lanes) -> Any:
+        return b.extract_element(vector.value, I32(0))
+
+    layout, row, floats = layout_of(dtype), Row(b, block.value), ir.VectorType(F32, 4)
+    for column in range(0, layout.columns, 4):
+        index, j = divmod(column // 4, 8)
+        strip = layout.decode(row, index)
+        scale = strip.scales[4 * j // layout.group]
+        if layout.groups > 1:
+            scale = row.half(layout.halves[0]) * scale.float()
+        quad = b.bitcast(own(strip.codes(j)), ir.VectorType(I8, 4))
+        steps = b.sitofp(quad, floats) if DOT.SIGNED_BYTES else b.uitofp(quad, floats)
+        weights = b.fmul(spread(b, own(scale), 4), b.fsub(steps, floats(float(layout.zero))))
+        if layout.minimums:
+            minimum = layout.minimums(row)[index // 4].signed_byte(index % 4).float()
+            weights = b.fsub(weights, spread(b, own(row.half(layout.halves[1]) * minimum), 4))
+        b.store(weights, b.bitcast(b.gep(out.value, [I64(column)]), floats.as_pointer()), align=1)
 
 
 @helper

@@ -7,12 +7,12 @@ the specification. A decoder runs while its kernel is compiled, and what it retu
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from llm_from_scratch.kernels.simd.language.integers import DOT, Lanes
+from llm_from_scratch.kernels.simd.language.integers import DOT, Avx2Dot, Lanes
 from llm_from_scratch.kernels.simd.language.lanes import FLOAT16, I64, INTS, LANES, SHORTS, widen
 from llm_from_scratch.quantised import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, BlockFormat
 
@@ -40,11 +40,14 @@ class Block(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """32 columns, whose weights are scale * (code - zero) - minimum."""
+    """32 columns. A weight is scale * (code - zero), less a minimum in a format that has them.
+
+    In a block of one strip, the scale is the block's float16 number. In a block of eight, scales
+    and minimums are small whole numbers, and the block has a float16 unit for each kind.
+    """
 
     codes: Callable[[int], Lanes]  # quad j, of 8
-    scales: list[Lanes]  # one for the strip, or one for each half
-    minimum: Lanes | None = None
+    scales: list[Lanes]  # one for each group of columns: the strip, or its two halves
 
 
 def field(quad: Lanes, bits: int, index: int) -> Lanes:
@@ -70,17 +73,17 @@ def q5_0(block: Block, strip: int) -> Strip:
     return Strip(codes, [block.half(0)])
 
 
-def q4_k(block: Block, strip: int, start: int = 16) -> Strip:
-    def six_bits(which: int) -> Lanes:
-        own = block.quad(4 + 4 * which)
-        if strip >= 4:
-            own = field(block.quad(12), 4, which) | field(own, 2, 3) << 4
-        return block.half(2 * which) * (own >> strip % 4 * 8 & 63).float()
+def six_bit_quads(block: Block, which: int) -> list[Lanes]:
+    """Q4_K's and Q5_K's eight scales (0) or minimums (1), as a byte each."""
+    own = block.quad(4 + 4 * which)
+    return [own & 63 * ONES, field(block.quad(12), 4, which) | own >> 2 & 48 * ONES]
 
+
+def q4_k(block: Block, strip: int, start: int = 16) -> Strip:
     def codes(j: int) -> Lanes:
         return field(block.quad(start + strip // 2 * 32 + 4 * j), 4, strip % 2)
 
-    return Strip(codes, [six_bits(0)], six_bits(1))
+    return Strip(codes, [six_bit_quads(block, 0)[strip // 4] >> strip % 4 * 8 & 255])
 
 
 def q5_k(block: Block, strip: int) -> Strip:
@@ -96,7 +99,7 @@ def q6_k(block: Block, strip: int) -> Strip:
         return low | field(block.quad(128 + half * 32 + 4 * j), 2, quarter) << 4
 
     scales = [block.quad(192 + strip // 2 * 4).signed_byte(strip % 2 * 2 + i) for i in range(2)]
-    return Strip(codes, [block.half(208) * scale.float() for scale in scales])
+    return Strip(codes, scales)
 
 
 @dataclass(frozen=True)
@@ -106,9 +109,23 @@ class Layout:
     format: BlockFormat
     decode: Callable[[Block, int], Strip]
     bits: int  # in a code
-    zero: int | None  # the code that stands for 0, or None if each strip has a minimum instead
-    halves: tuple[int, ...]  # where a block's float16 numbers are; the rest of it is quads
-    scales: int = 1  # to a strip
+    zero: int  # the code that stands for 0
+    halves: tuple[int, ...]  # where the scales' float16 is, and the minimums'; the rest is quads
+    group: int = STRIP  # columns that share a scale
+    minimums: Callable[[Block], list[Lanes]] | None = None  # two quads, with a byte for each group
+
+    @property
+    def columns(self) -> int:
+        return self.format.block_weights
+
+    @property
+    def groups(self) -> int:
+        return self.columns // self.group
+
+    @property
+    def in_pairs(self) -> bool:
+        """Whether a product of several tokens first widens the bytes to 16 bits."""
+        return self.bits == 8 and DOT is Avx2Dot
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -122,9 +139,9 @@ LAYOUTS = {
         Layout(Q8_0, q8_0, 8, 0 if DOT.SIGNED_BYTES else 128, (0,)),
         Layout(Q4_0, q4_0, 4, 8, (0,)),
         Layout(Q5_0, q5_0, 5, 16, (0,)),
-        Layout(Q4_K, q4_k, 4, None, (0, 2)),
-        Layout(Q5_K, q5_k, 5, None, (0, 2)),
-        Layout(Q6_K, q6_k, 6, 32, (208,), scales=2),
+        Layout(Q4_K, q4_k, 4, 0, (0, 2), minimums=partial(six_bit_quads, which=1)),
+        Layout(Q5_K, q5_k, 5, 0, (0, 2), minimums=partial(six_bit_quads, which=1)),
+        Layout(Q6_K, q6_k, 6, 32, (208,), group=16),
     )
 }
 

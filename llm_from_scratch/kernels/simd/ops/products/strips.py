@@ -1,52 +1,109 @@
 """The intrinsics of the quantised product. Each takes a layout's dtype first.
 
-Activations are rounded to bytes, a strip of 32 at a time, so that the long sums are of integers.
-Floating point comes in only once for each strip, to apply the two scales.
+The long sums are of integers. Floating point comes in only once for each block, to apply the
+weights' scale and the activations'.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from llm_from_scratch.kernels.simd.language.compiler import Address, intrinsic
-from llm_from_scratch.kernels.simd.language.integers import DOT, Lanes
+from llm_from_scratch.kernels.simd.language.integers import DOT, PairDot, to_pairs
 from llm_from_scratch.kernels.simd.language.lanes import (
     CACHE_LINE,
     F32,
     FLOATS,
-    I8,
     I32,
     I64,
     INTS,
     LANES,
     call,
-    shuffle,
     spread,
 )
 from llm_from_scratch.kernels.simd.language.vectors import VECTOR, prefetch
-from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP, Block, Layout, Strip, layout_of
-
-# A strip of rounded activations is 8 quads, their scale, and what the weights' zero or minimum
-# takes from the product: for the whole strip, or for each half. Each is 4 bytes.
-SCALE, OFFSETS, ROUNDED = 8, 9, 12
-# A strip of expanded weights is 8 vectors of quads, a scale, and another scale or a minimum.
-EXPANDED = 10 * LANES
+from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP, Block, Layout, layout_of
+from llm_from_scratch.kernels.simd.ops.products.rounding import CHUNK, DIGIT, Rounded, word_at
 
 
-def _at(b: Any, p: Any, index: Any, kind: Any) -> Any:
-    index = I64(index) if isinstance(index, int) else index
-    return b.bitcast(b.gep(p, [index]), kind.as_pointer())
+class Group(NamedTuple):
+    """The columns of a block that share a scale."""
+
+    number: Any
+    codes: Iterable[Any]  # a vector for each quad, or for each pair
+    factor: Any  # its whole-number scale, if the block has several groups
 
 
-@intrinsic(types.int64)
-def block_columns(b: Any, dtype: Any) -> Any:
-    """The columns in a block."""
-    return I64(layout_of(dtype).format.block_weights)
+def _decode(b: Any, layout: Layout, block: Block, pace: Callable[[], None]) -> Iterator[Group]:
+    """A block's groups, straight from its bytes. `pace` is called before each quad is read."""
+
+    def codes(strip: Any, first: int) -> Iterator[Any]:
+        for j in range(first, first + layout.group // 4):
+            pace()
+            yield strip.codes(j).value
+
+    for number in range(layout.groups):
+        index, column = divmod(number * layout.group, STRIP)
+        strip = layout.decode(block, index)
+        scale = strip.scales[column // layout.group].value
+        factor = DOT.to_factor(b, scale) if layout.groups > 1 else None
+        yield Group(I64(number), codes(strip, column // 4), factor)
+
+
+def _header(layout: Layout, block: Block) -> list[Any]:
+    """A block's float16 numbers, and then any quads of minimums."""
+    minimums = layout.minimums(block) if layout.minimums else []
+    return [lanes.value for lanes in [*map(block.half, layout.halves), *minimums]]
+
+
+def _dots(
+    b: Any, form: Any, bits: int, codes: Iterable[Any], words: list[Any], factor: Any = None,
+    offsets: list[Any] | None = None,
+) -> list[Any]:  # fmt: skip
+    """For each token, the sum of the products of some codes and the token's next words."""
+    dots = [form(b, INTS(0), bits, len(words) == 1, factor) for _ in words]
+    for dot, offset in zip(dots, offsets or [], strict=False):
+        dot.centre(offset)
+    for j, vector in enumerate(codes):
+        for dot, own in zip(dots, words, strict=True):
+            dot.add(vector, b.load(b.gep(own, [I64(j)])))
+    return [dot.total() for dot in dots]
+
+
+def _add_block(
+    b: Any, layout: Layout, totals: list[Any], groups: Iterable[Group],
+    header: Callable[[], list[Any]], xs: list[Any], in_pairs: bool = False,
+) -> list[Any]:  # fmt: skip
+    """To each token's totals, add the product of a block and the token's rounded activations."""
+
+    def words(first: int, more: Any = I64(0)) -> list[Any]:  # noqa: B008
+        return [word_at(b, x, b.add(I64(first), more), I32) for x in xs]
+
+    def multiply_add(*three: Any) -> Any:
+        return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *three)
+
+    at, sums = Rounded.of(layout), [cgutils.alloca_once_value(b, INTS(0)) for _ in xs]
+    form, first = (PairDot, at.pairs) if in_pairs else (DOT, 0)
+    for number, codes, factor in groups:
+        quads = words(first, b.mul(number, I64(layout.group // 4)))
+        offsets = [b.load(word) for word in words(at.offsets, number)] if layout.zero else None
+        products = _dots(b, form, layout.bits, codes, quads, factor, offsets)
+        for place, product in zip(sums, products, strict=True):
+            b.store(b.add(b.load(place), product), place)
+    unit, *rest = header()
+    values = [b.fmul(b.sitofp(b.load(place), FLOATS), unit) for place in sums]
+    if layout.minimums:
+        unit, *minimums = rest
+        highs = _dots(b, DOT, 6, minimums, words(at.sums), DOT.to_factor(b, INTS(DIGIT)))
+        lows = _dots(b, DOT, 6, minimums, words(at.sums + 2))
+        for i, digits in enumerate(zip(highs, lows, strict=True)):
+            values[i] = multiply_add(b.sitofp(b.add(*digits), FLOATS), b.fneg(unit), values[i])
+    scales = [spread(b, b.load(word_at(b, x, at.scale, F32))) for x in xs]
+    return list(map(multiply_add, values, scales, totals))
 
 
 @intrinsic(types.int64)
@@ -55,134 +112,79 @@ def block_size(b: Any, dtype: Any) -> Any:
     return I64(layout_of(dtype).format.block_bytes * LANES)
 
 
-@intrinsic(types.void)
-def round_strip(b: Any, dtype: Any, x: Address, out: Address) -> None:
-    """Round 32 activations to bytes, of which the largest is 127 or -127."""
-    layout = layout_of(dtype)
-    floats, ints, codes = (ir.VectorType(kind, STRIP) for kind in (F32, I32, I8))
-    values = b.load(_at(b, x.value, 0, floats), align=1)
-    # Compared as integers, a NaN is the largest, and so reaches the product through the scale.
-    sizes = b.and_(b.bitcast(values, ints), ints(0x7FFFFFFF))
-    top = b.bitcast(call(b, f"llvm.vector.reduce.smax.v{STRIP}i32", I32, sizes), F32)
-    top = b.select(b.fcmp_ordered("<", top, F32(2.0**-100)), F32(2.0**-100), top)
-    scale, steps = b.fdiv(top, F32(127)), b.fmul(values, spread(b, b.fdiv(F32(127), top), STRIP))
-    rounded = b.trunc(b.bitcast(b.fadd(steps, floats(1.5 * 2**23)), ints), codes)  # as in `exp`
-    b.store(rounded, _at(b, out.value, 0, codes), align=1)
-    b.store(scale, _at(b, out.value, SCALE, F32))
-    wide, count = b.sext(rounded, ints), STRIP // layout.scales
-    for part in range(layout.scales):
-        some = shuffle(b, wide, wide, range(part * count, (part + 1) * count))
-        total = call(b, f"llvm.vector.reduce.add.v{count}i32", I32, some)
-        if layout.zero is None:
-            offset = b.fmul(b.sitofp(b.neg(total), F32), scale)
-        else:
-            offset = b.mul(total, I32(-layout.zero))
-        b.store(offset, _at(b, out.value, OFFSETS + part, offset.type))
-
-
-def _add_strip(b: Any, layout: Layout, totals: list[Any], strip: Strip, xs: list[Any]) -> list[Any]:
-    """To each token's totals, add the product of a strip and the token's rounded activations."""
-
-    def each(index: int, kind: Any) -> list[Any]:
-        return [b.load(_at(b, x, index, kind)) for x in xs]
-
-    def add_products(factors: list[Any], others: list[Any]) -> list[Any]:
-        name = f"llvm.fmuladd.v{LANES}f32"
-        return [
-            call(b, name, FLOATS, *three) for three in zip(factors, others, totals, strict=True)
-        ]
-
-    quads = 8 // layout.scales
-    for part, scale in enumerate(strip.scales):
-        starts = each(OFFSETS + part, I32) if layout.zero else [I32(0)] * len(xs)
-        dots = [DOT(b, spread(b, start), layout.bits, lone=len(xs) == 1) for start in starts]
-        for j in range(part * quads, (part + 1) * quads):
-            codes = strip.codes(j).value
-            for dot, quad in zip(dots, each(j, I32), strict=True):
-                dot.add(codes, quad)
-        scales = [b.fmul(scale.value, spread(b, own)) for own in each(SCALE, F32)]
-        totals = add_products([b.sitofp(dot.total(), FLOATS) for dot in dots], scales)
-    if strip.minimum is not None:
-        sums = [spread(b, total) for total in each(OFFSETS, F32)]
-        totals = add_products([strip.minimum.value] * len(xs), sums)
-    return totals
-
-
-def _strips(b: Any, layout: Layout, block: Address, ahead: Any) -> Iterator[tuple[int, Strip]]:
-    """Each strip of a block. Reading its codes also requests the bytes `ahead` of the block's."""
-    count = layout.format.block_weights // STRIP
-    lines = range(0, layout.format.block_bytes * LANES, CACHE_LINE)
-
-    def paced(strip: Strip, index: int, j: int) -> Lanes:
-        start, end = (len(lines) * (8 * index + quad) // (8 * count) for quad in (j, j + 1))
-        for line in lines[start:end]:
-            prefetch(b, Address(b.gep(block.value, [b.add(ahead, I64(line))]), block.dtype))
-        codes = strip.codes(j)
-        # An empty barrier, or LLVM would gather the requests into one burst, which stalls the core.
-        b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        return codes
-
-    for index in range(count):
-        strip = layout.decode(Block(b, block.value), index)
-        yield index, strip._replace(codes=partial(paced, strip, index))
-
-
 @intrinsic(VECTOR)
 def add_block(b: Any, dtype: Any, total: Any, block: Address, ahead: Any, x: Address) -> Any:
-    """Add the product of a panel's block and one token's rounded activations."""
+    """Add the product of a panel's block and one token's rounded activations. Meanwhile, request
+    the bytes that lie `ahead` of the block's."""
+    layout, own = layout_of(dtype), Block(b, block.value)
+    lines, quads = range(0, layout.format.block_bytes * LANES, CACHE_LINE), layout.columns // 4
+    turns = (lines[len(lines) * j // quads : len(lines) * (j + 1) // quads] for j in range(quads))
+
+    def pace() -> None:
+        for line in next(turns):
+            prefetch(b, Address(b.gep(block.value, [b.add(ahead, I64(line))]), block.dtype))
+        # An empty barrier, or LLVM would gather the requests into one burst, which stalls the core.
+        b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    groups = _decode(b, layout, own, pace)
+    return _add_block(b, layout, [total], groups, lambda: _header(layout, own), [x.value])[0]
+
+
+# An expanded block is vectors: HEADER of them, and then each group's factor and codes.
+HEADER = 4
+
+
+def _group_vectors(layout: Layout) -> int:
+    return 1 + layout.group // (2 if layout.in_pairs else 4)
+
+
+def _vector_at(b: Any, expanded: Address, index: Any, kind: Any = INTS) -> Any:
+    return b.gep(word_at(b, expanded.value, 0, kind), [index])
+
+
+def _group_at(b: Any, layout: Layout, number: Any, index: int) -> Any:
+    return b.add(b.mul(number, I64(_group_vectors(layout))), I64(HEADER + index))
+
+
+@intrinsic(types.int64)
+def expanded_size(b: Any, dtype: Any) -> Any:
+    """The words in an expanded block."""
     layout = layout_of(dtype)
-    for index, strip in _strips(b, layout, block, ahead):
-        [total] = _add_strip(b, layout, [total], strip, [_at(b, x.value, index * ROUNDED, F32)])
-    return total
+    return I64((HEADER + layout.groups * _group_vectors(layout)) * LANES)
 
 
 @intrinsic(types.void)
-def expand_block(b: Any, dtype: Any, block: Address, ahead: Any, out: Address) -> None:
-    """Write out each strip of a panel's block, with a byte for each code, and float32 scales."""
-    for index, strip in _strips(b, layout_of(dtype), block, ahead):
-        for j, vector in enumerate(
-            chain(map(strip.codes, range(8)), strip.scales, [strip.minimum])
-        ):
+def expand_block(b: Any, dtype: Any, block: Address, out: Address) -> None:
+    """Write out a panel's block, decoded as far as tokens can share the work."""
+    layout, own = layout_of(dtype), Block(b, block.value)
+    for index, vector in enumerate(_header(layout, own)):
+        b.store(vector, _vector_at(b, out, I64(index), vector.type), align=1)
+    for number, codes, factor in _decode(b, layout, own, lambda: None):
+        if layout.in_pairs:
+            codes = (pairs for quads in codes for pairs in to_pairs(b, quads))
+        for index, vector in enumerate(chain([factor], codes)):
             if vector is not None:
-                place = _at(b, out.value, index * EXPANDED + j * LANES, vector.value.type)
-                b.store(vector.value, place, align=1)
-
-
-def _expanded(b: Any, layout: Layout, p: Address) -> Strip:
-    def vector(j: int) -> Lanes:
-        return Lanes(b, b.load(_at(b, p.value, j * LANES, INTS if j < 8 else FLOATS), align=1))
-
-    scales = [vector(8 + part) for part in range(layout.scales)]
-    return Strip(vector, scales, vector(9) if layout.zero is None else None)
+                b.store(vector, _vector_at(b, out, _group_at(b, layout, number, index)), align=1)
 
 
 @intrinsic(lambda dtype, tile, *_: tile)
-def add_expanded(b: Any, dtype: Any, tile: Any, strip: Address, x: Address, stride: Any) -> Any:
-    """To each row of a tile, add the product of an expanded strip and a token's activations."""
+def add_expanded(b: Any, dtype: Any, tile: Any, expanded: Address, x: Address) -> Any:
+    """To each row of a tile, add the product of an expanded block and a token's activations."""
     layout, tokens = layout_of(dtype), range(tile.type.count)
-    xs = [_at(b, x.value, b.mul(stride, I64(token)), F32) for token in tokens]
+
+    def vector(index: Any, kind: Any = INTS) -> Any:
+        return b.load(_vector_at(b, expanded, index, kind), align=1)
+
+    def groups() -> Iterator[Group]:
+        with cgutils.for_range(b, I64(layout.groups)) as loop:  # so its code is written only once
+            places = [_group_at(b, layout, loop.index, i) for i in range(_group_vectors(layout))]
+            factor = vector(places[0]) if layout.groups > 1 else None
+            yield Group(loop.index, map(vector, places[1:]), factor)
+
+    def header() -> list[Any]:
+        return [vector(I64(i), FLOATS if i < 2 else INTS) for i in range(HEADER)]
+
+    stride = CHUNK // layout.columns * Rounded.of(layout).end
+    xs = [word_at(b, x.value, token * stride, F32) for token in tokens]
     totals = [b.extract_value(tile, token) for token in tokens]
-    return cgutils.pack_array(b, _add_strip(b, layout, totals, _expanded(b, layout, strip), xs))
-
-
-@intrinsic(types.void)
-def dequantise_lane(b: Any, dtype: Any, expanded: Address, lane: Any, out: Address) -> None:
-    """Write the 32 weights that one row has in an expanded strip."""
-    layout = layout_of(dtype)
-    strip, codes, floats = (
-        _expanded(b, layout, expanded),
-        ir.VectorType(I8, 4),
-        ir.VectorType(F32, 4),
-    )
-
-    def own(vector: Lanes) -> Any:
-        return b.extract_element(vector.value, lane)
-
-    for j in range(8):
-        quad = b.bitcast(own(strip.codes(j)), codes)
-        steps = b.sitofp(quad, floats) if DOT.SIGNED_BYTES else b.uitofp(quad, floats)
-        scale = spread(b, own(strip.scales[j * layout.scales // 8]), 4)
-        weights = b.fmul(scale, b.fsub(steps, floats(float(layout.zero or 0))))
-        if strip.minimum is not None:
-            weights = b.fsub(weights, spread(b, own(strip.minimum), 4))
-        b.store(weights, _at(b, out.value, 4 * j, floats), align=1)
+    return cgutils.pack_array(b, _add_block(b, layout, totals, groups(), header, xs, layout.in_pairs))
