@@ -19,7 +19,6 @@ from llm_from_scratch.kernels.simd.ops.products.strips import block_size
 from llm_from_scratch.kernels.simd.runtime.tensors import STORED, empty, indices, stored
 
 
-
 @kernel
 def embedding_kernel(
     ids_at: int, tokens: int, table_at: int, dtype: Any, rows: int, hidden: int, lanes: int,

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from llm_from_scratch.core.weights import Format, Weight
 from llm_from_scratch.kernels.simd.language.compiler import Address, helper, intrinsic, kernel
-from llm_from_scratch.kernels.simd.language.lanes import F32, I8, I32, I64, LANES, spread
 from llm_from_scratch.kernels.simd.language.integers import DOT, Lanes
+from llm_from_scratch.kernels.simd.language.lanes import F32, I8, I32, I64, LANES, spread
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import pointer
 from llm_from_scratch.kernels.simd.ops.products.blocks import LAYOUTS, Block, Layout, layout_of

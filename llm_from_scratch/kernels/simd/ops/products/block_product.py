@@ -20,6 +20,7 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     store_tile,
     zero_tile,
 )
+from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
 from llm_from_scratch.kernels.simd.ops.products.product import (
     ADD,
     GATE,
@@ -33,6 +34,7 @@ from llm_from_scratch.kernels.simd.ops.products.rounding import (
     rounded_size,
 )
 from llm_from_scratch.kernels.simd.ops.products.strips import (
+    HEADER,
     add_block,
     add_expanded,
     block_size,
@@ -40,13 +42,12 @@ from llm_from_scratch.kernels.simd.ops.products.strips import (
     expanded_size,
 )
 from llm_from_scratch.kernels.simd.ops.silu_mul import silu
-from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
 
-import os
-AHEAD = int(os.getenv("AHEAD", 4096))  # bytes being fetched past the whole block, which is not read in order
+AHEAD = 8192  # bytes being fetched past the whole block, which is not read in order
 TOKENS = 128  # in one pass over the weights
-TILE = int(os.getenv("TILE", 4))  # tokens at once, which share each load of a weight
-SUMS, WIDE = 2 * TOKENS * LANES, CHUNK // STRIP * 21 * LANES
+TILE = 4  # tokens at once, which share each load of a weight
+SUMS = 2 * TOKENS * LANES
+WIDE = CHUNK // STRIP * (HEADER + 17) * LANES  # the most that a chunk expands to: as pairs
 
 
 @helper

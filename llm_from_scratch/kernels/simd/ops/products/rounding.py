@@ -80,7 +80,9 @@ def round_block(b: Any, dtype: Any, x: Address, out: Address) -> None:
 
     layout = layout_of(dtype)
     at, floats = Rounded.of(layout), ir.VectorType(F32, layout.group)
-    places = [word_at(b, x.value, i, ir.VectorType(F32, STRIP)) for i in range(0, layout.columns, STRIP)]
+    places = [
+        word_at(b, x.value, i, ir.VectorType(F32, STRIP)) for i in range(0, layout.columns, STRIP)
+    ]
     scale, steps = _scale(b, [b.load(place, align=1) for place in places])
     put(at.scale, scale)
     with cgutils.for_range(b, I64(layout.groups)) as loop:

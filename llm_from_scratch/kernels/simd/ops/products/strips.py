@@ -187,4 +187,6 @@ def add_expanded(b: Any, dtype: Any, tile: Any, expanded: Address, x: Address) -
     stride = CHUNK // layout.columns * Rounded.of(layout).end
     xs = [word_at(b, x.value, token * stride, F32) for token in tokens]
     totals = [b.extract_value(tile, token) for token in tokens]
-    return cgutils.pack_array(b, _add_block(b, layout, totals, groups(), header, xs, layout.in_pairs))
+    return cgutils.pack_array(
+        b, _add_block(b, layout, totals, groups(), header, xs, layout.in_pairs)
+    )
