@@ -85,10 +85,11 @@ def least_bytes(op: str, args: Arguments, result: Tensor | None) -> int:
             return size_of(ids, table.data[ids], result)
         case "rope", (x, positions, cos, sin):
             return size_of(x, positions, cos[positions], sin[positions], result)
-        case "write_cache", (k, v, _, _, slots):
-            return size_of(k, v, k, v, slots)
-        case "rope_write_cache", (q, k, v, positions, cos, sin, _, _, slots):
-            return size_of(q, k, v, positions, cos[positions], sin[positions], k, v, slots, result)
+        case "write_cache", (k, v, k_cache, _, slots):
+            return size_of(k, v, slots) + 2 * len(slots) * size_of(k_cache[0, 0])
+        case "rope_write_cache", (q, k, v, positions, cos, sin, k_cache, _, slots):
+            read = size_of(q, k, v, positions, cos[positions], sin[positions], slots)
+            return read + 2 * len(slots) * size_of(k_cache[0, 0]) + size_of(result)
         case "paged_attention", (q, k_cache, _, tables, starts, lengths, _):
             cached = 2 * int(lengths.sum()) * size_of(k_cache[0, 0])
             return cached + size_of(q, tables, starts, lengths, result)

@@ -156,7 +156,17 @@ QUANTISED_KERNELS = [
     DecodeKernel("quantised_norm_project", quantised_qkv, "Q4_K and Q6_K", "norm_project", PRODUCT),
     DecodeKernel("quantised_norm_gate", quantised_gate, "Q4_K", "norm_gate", PRODUCT),
 ]
-KERNELS = DENSE_KERNELS + QUANTISED_KERNELS
+WRITE = "int8_write_cache"
+INT8_CACHE_KERNELS = [
+    Kernel(WRITE, lambda e: (*e.qkv()[1:], *e.destination(int8=True)), variant_of="write_cache"),
+    Kernel(
+        "int8_rope_write_cache", lambda e: (*e.qkv(), *e.angles(), *e.destination(int8=True)),
+        variant_of="rope_write_cache", file=WRITE,
+    ),
+    Kernel("int8_attention", lambda e: e.paged(int8=True), variant_of="paged_attention"),
+    Kernel("int8_attention", lambda e: e.windowed(int8=True), "window", "window_attention"),
+]  # fmt: skip
+KERNELS = DENSE_KERNELS + QUANTISED_KERNELS + INT8_CACHE_KERNELS
 
 # The choice of a token grows with the batch, while reading the weights does not. So these are also
 # timed on a large one.

@@ -10,7 +10,7 @@ from torch import Tensor
 from llm_from_scratch.core.config import ModelConfig
 from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.families.sublayers.convolution import ConvolutionSpec
-from llm_from_scratch.kernels.reference import rope_frequencies, rope_tables
+from llm_from_scratch.kernels.reference import quantise_heads, rope_frequencies, rope_tables
 from llm_from_scratch.lab.blocks import random_blocks
 
 Arguments = tuple[Any, ...]
@@ -102,14 +102,15 @@ class Example:
         count, width = len(self.keys), -(-max(self.keys) // BLOCK_SIZE)
         return [list(range(s, count * width, count))[::-1] for s in range(count)]
 
-    def caches(self) -> Arguments:
-        return self.kv(sum(map(len, self.block_tables)), BLOCK_SIZE)
+    def caches(self, int8: bool = False) -> Arguments:
+        caches = self.kv(sum(map(len, self.block_tables)), BLOCK_SIZE)
+        return tuple(map(quantise_heads, caches)) if int8 else caches
 
-    def destination(self) -> Arguments:
+    def destination(self, int8: bool = False) -> Arguments:
         """The caches, and each token's slot in them."""
         tables = self.block_tables
         slots = [tables[s][p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for s, p in self.places]
-        return *self.caches(), self.ints(slots)
+        return *self.caches(int8), self.ints(slots)
 
     def starts(self, lengths: list[int]) -> Tensor:
         return self.ints([0, *accumulate(lengths)])
@@ -121,13 +122,13 @@ class Example:
         starts = self.starts(self.queries), self.starts(self.keys)
         return self.qkv()[0], *self.kv(sum(self.keys)), *starts, max(self.queries)
 
-    def paged(self) -> Arguments:
+    def paged(self, int8: bool = False) -> Arguments:
         layout = self.ints(self.block_tables), self.starts(self.queries), self.ints(self.keys)
-        return self.qkv()[0], *self.caches(), *layout, max(self.queries)
+        return self.qkv()[0], *self.caches(int8), *layout, max(self.queries)
 
-    def windowed(self) -> Arguments:
+    def windowed(self, int8: bool = False) -> Arguments:
         """As `paged`, with a window that hides half of the longest sequence."""
-        return *self.paged(), -(-max(self.keys) // 2)
+        return *self.paged(int8), -(-max(self.keys) // 2)
 
     def convolution(self) -> Arguments:
         """Two gates and a value, the taps, each block's state, and where the sequences lie."""

@@ -43,6 +43,8 @@ def test_pytorchs_sampler_draws_with_the_references_probabilities():
     [
         ("split_attention", 2 * 2 * 2048 * 8 * 64 + 2 * 2 * 2048 + 4 * (128 + 2 + 1)),
         ("write_cache", 4 * 2 * 8 * 64 + 4),
+        ("int8_write_cache", 2 * 8 * (2 * 64 + 68) + 4),
+        ("int8_attention", 2 * 2048 * 8 * 68 + 2 * 2 * 2048 + 4 * (128 + 2 + 1)),
         ("project_add (output)", 2 * (2048 * 2048 + 3 * 2048)),
     ],
 )

@@ -148,6 +148,7 @@ def test_another_run_is_not_resumed(run, source, output, after):
     before = output.read_bytes()
     assert "was started with --temperature 0.0" in run("--resume", "--temperature", 1).err
     assert "was started without --chat" in run("--resume", "--chat").err
+    assert "without --kv-cache-dtype" in run("--resume", "--kv-cache-dtype", "int8").err
     source.write_text(source.read_text().replace("Prompt 2", "Other"))
     assert "line 3" in run("--resume").err
     assert output.read_bytes() == before

@@ -120,6 +120,56 @@ def test_the_convolution_and_the_window_fit_the_card(card):
             assert kernel.tensor_cores == (card != "sm_75"), kernel
 
 
+def cache_kernels(config, dtype, stored):
+    """Writing and reading a cache of another dtype, in a prefill and in a decode step."""
+    ops, head_dim = load_ops("triton", pdl=stored == torch.int8), config.head_dim
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    width = head_dim + (4 if stored == torch.int8 else 0)
+    cache = empty(4096, 16, config.num_kv_heads, width, dtype=stored)
+    where = [empty(*shape, dtype=torch.int32) for shape in ((1, 512), (2,), (1,))]
+    angles = empty(8192, head_dim // 2, dtype=torch.float32)
+    for tokens in (2048, 1):
+        q, kv = (empty(tokens, n, head_dim) for n in (config.num_heads, config.num_kv_heads))
+        each = empty(tokens, dtype=torch.int32)
+        ops.write_cache(kv, kv, cache, cache, each)
+        ops.rope_write_cache(q, kv, kv, each, angles, angles, cache, cache, each)
+        if config.sliding_window:
+            ops.window_attention(q, cache, cache, *where, tokens, config.sliding_window)
+        else:
+            ops.paged_attention(q, cache, cache, *where, tokens)
+
+
+def cache_case(card, shape, stored):
+    quick = (card, shape, stored) == ("sm_90", "llama-1b", "int8")
+    return pytest.param(card, shape, stored, marks=[] if quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "stored"),
+    [
+        *(cache_case(c, shape, "int8") for c in CARDS for shape in ("llama-1b", "mistral-7b")),
+        *(cache_case(card, "llama-1b", "float32") for card in CARDS),
+        cache_case("sm_90", "llama-1b", "float16"),
+    ],
+)
+def test_a_cache_of_another_dtype_fits_the_card(card, shape, stored):
+    dtype = torch.float16 if card == "sm_75" else torch.bfloat16
+    config = (SHAPES | FAMILY_SHAPES)[shape]
+    report = lab.compile_report(cache_kernels, config, dtype, getattr(torch, stored), gpu=card)
+    assert len(report) == 5
+    for kernel in report:
+        assert kernel.spilled_bytes == 0, kernel
+        assert kernel.shared_bytes <= CARDS[card].shared_limit, kernel
+        assert kernel.tensor_cores == ("attention" in kernel.name and card != "sm_75"), kernel
+        if kernel.name == "int8_attention_kernel":  # a head and its scale are 68 or 132 bytes
+            assert kernel.load_bits["k_cache_ptr"] == (32, 32), kernel
+        if kernel.name == "int8_rope_write_cache_kernel":  # or its codes could differ
+            assert not re.search(r"\bfma\.|\bdiv\.(full|approx)", kernel.ptx), kernel
+
+
 @pytest.mark.parametrize("shape", FAMILY_SHAPES)
 def test_each_familys_steps_read_no_value_on_the_host(shape, monkeypatch):
     """Meta tensors have no values, so a step that waited for one would raise."""

@@ -13,6 +13,8 @@ from llm_from_scratch.families.generate import generate_cached
 from llm_from_scratch.kernels import reference
 from llm_from_scratch.kernels.ops import CACHE_OPS, Ops
 from llm_from_scratch.options import Options, plan_load
+from llm_from_scratch.serve.preflight import check_options
+from llm_from_scratch.serve.settings import ServerSettings
 from tests.models.test_standins import with_tensors
 from tests.standins import BACKENDS, assert_idle, random_prompt, write_standin
 
@@ -65,6 +67,9 @@ def test_logits_and_tokens_are_those_of_rounded_keys(standin, oracle, backend, n
         logits = rounded_logits(oracle(name), ids, kind)[-count:]
         assert (logits.amax(dim=1) - logits[range(count), out.token_ids]).max() <= cost
     assert_idle(llm)
+    if backend != "reference":
+        assert llm.engine.runner.graphs.captured
+        assert not llm.engine.runner.graphs.failed
 
 
 def lacks_bfloat16():
@@ -154,6 +159,20 @@ def test_int8_is_refused_if_another_op_would_be_handed_it(op):
 def test_a_bad_name_is_refused_before_the_model_is_looked_for(name):
     with pytest.raises(LLMError, match=r"kv_cache_dtype cannot be .* bfloat16, int8"):
         LLM("./no such model", backend="reference", kv_cache_dtype=name)
+
+
+def test_the_server_and_its_replicas_check_it_as_they_start(standin):
+    models = (str(standin("llama3")),)
+    check_options(ServerSettings(models, {"backend": "reference", "kv_cache_dtype": "int8"}))
+    with pytest.raises(LLMError, match="kv_cache_dtype cannot be 'fp8'"):
+        check_options(ServerSettings(models, {"backend": "reference", "kv_cache_dtype": "fp8"}))
+
+
+def test_a_card_without_bfloat16_refuses_it(standin, monkeypatch):
+    monkeypatch.setattr("llm_from_scratch.models.cache_dtype.lacks_bfloat16", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
+    with pytest.raises(LLMError, match=r"T4 has no bfloat16\. Use kv_cache_dtype='float16'"):
+        LLM(standin("llama3"), backend="reference", kv_cache_dtype="bfloat16")
 
 
 def test_int8_is_refused_for_heads_that_would_misalign_its_scales(tmp_path):

@@ -46,6 +46,25 @@ def test_bfloat16_on_simd_strays_far_less_than_in_transformers(smollm2, transfor
     assert 0 < ours < theirs / 4
 
 
+@pytest.mark.slow
+def test_what_each_type_of_cache_costs_in_kl(smollm2):
+    """docs/python.md has these figures, and `-s` prints them."""
+    text = (Path(__file__).parents[1] / "canal.txt").read_text(encoding="utf-8")
+
+    def predictions(kind):
+        with LLM(smollm2, backend="reference", dtype="float32", kv_cache_dtype=kind) as llm:
+            return llm.logits(llm.encode(text)[:512]).double().log_softmax(dim=1)
+
+    exact = predictions("float32")
+    for kind, documented in {"float16": 3e-7, "bfloat16": 2e-5, "int8": 6e-4}.items():
+        rounded = predictions(kind)
+        kl = (exact.exp() * (exact - rounded)).sum(dim=1).mean().item()
+        same = (exact.argmax(dim=1) == rounded.argmax(dim=1)).float().mean()
+        print(f"{kind}: KL {kl:.1e}, the same likeliest token at {same:.1%} of positions")
+        # Sums in another order send other values across a tie, which draws the errors afresh.
+        assert documented / 1.5 < kl < documented * 1.5
+
+
 @needs_triton
 @pytest.mark.parametrize("target", ["t4", "ampere", "hopper"])
 def test_64_greedy_tokens_on_triton_kernels_with_each_cards_tiles(smollm2, transformers, target):

@@ -53,6 +53,7 @@ def assert_both_kinds_captured(llm):
         ("H100", "cuda:1", "qwen3", {}),
         ("A100", "cuda:1", "mistral", {}),
         ("H100", "cuda:1", "lfm2", {}),
+        ("H100", "cuda:1", "lfm2", {"kv_cache_dtype": "int8"}),
     ],
 )
 def test_after_warm_up_nothing_compiles_and_all_is_on_the_models_card(

@@ -102,7 +102,7 @@ def prepare(op: str, args: tuple[Any, ...]) -> Callable[[], Any]:
     """A call that does an op's work. Attention gets its inputs laid out as PyTorch likes them.
 
     The sequences must be of one length, and have either one new token each or no cached ones.
-    PyTorch has no kernel for GGUF's formats, so it gets such a matrix dequantised beforehand.
+    PyTorch has no kernel for GGUF's formats or an int8 cache, so it gets those dequantised first.
     """
     dtype = args[2] if op == "lookup" else args[0].dtype
     args = tuple(
@@ -118,6 +118,8 @@ def prepare(op: str, args: tuple[Any, ...]) -> Callable[[], Any]:
     if op in ("paged_attention", "window_attention"):
         tables, _, lengths, _ = layout
         k, v = (cache[tables].flatten(1, 2)[:, : int(lengths[0])] for cache in (k, v))
+        if k.dtype == torch.int8:
+            k, v = (reference.dequantise_heads(x).to(dtype) for x in (k, v))
         if window and len(q) == sequences:
             k, v = k[:, -window:], v[:, -window:]
     q, k, v = (

@@ -37,6 +37,7 @@ TRITON = Backend(
     kernels=_kernels,
     needs="Triton, which exists only for Linux",
     devices=("cuda", "cpu"),
+    int8_cache=True,
     start=_start,
     capture=_capture,
     full_warm_up=("cuda",),

@@ -1,6 +1,7 @@
-"""The core's Triton back end, with quantised weights, other families' ops and sampling."""
+"""The core's Triton back end, with quantised weights, int8 caches, other families and sampling."""
 
-from functools import partial
+from functools import partial, wraps
+from inspect import signature
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from llm_from_scratch.kernels.triton import _internals
 from llm_from_scratch.kernels.triton.dependent_attention import dependent_attention
 from llm_from_scratch.kernels.triton.formats import DECODED
 from llm_from_scratch.kernels.triton.fused_sample import fused_sample
+from llm_from_scratch.kernels.triton.int8_attention import int8_attention
+from llm_from_scratch.kernels.triton.int8_write_cache import int8_rope_write_cache, int8_write_cache
 from llm_from_scratch.kernels.triton.planes import pack
 from llm_from_scratch.kernels.triton.quantised_cublas import unpacked_project
 from llm_from_scratch.kernels.triton.quantised_lookup import quantised_lookup
@@ -57,6 +60,18 @@ def by_format(dense: Op, quantised: Op) -> Op:
     return op
 
 
+def by_cache(floats: Op, int8: Op) -> Op:
+    """An op that takes the form that its cache's dtype calls for."""
+    place = list(signature(floats).parameters).index("k_cache")
+
+    @wraps(floats)
+    def op(*args: Any, **kwargs: Any) -> Any:
+        cache = args[place] if place < len(args) else kwargs["k_cache"]
+        return (int8 if cache.dtype == torch.int8 else floats)(*args, **kwargs)
+
+    return op
+
+
 def kernels(cublas: bool = True, pdl: bool = False) -> dict[str, Op]:
     """The kernels by the name of their op. From now on, launches on CPU tensors run too."""
     _internals.route_if_possible()
@@ -73,4 +88,11 @@ def kernels(cublas: bool = True, pdl: bool = False) -> dict[str, Op]:
     }
     if pdl:
         parts["paged_attention"] = dependent_attention
-    return fuse(parts, {name: by_format(FUSED[name], QUANTISED_FUSED[name]) for name in FUSED}, pdl)
+    ops = fuse(parts, {name: by_format(FUSED[name], QUANTISED_FUSED[name]) for name in FUSED}, pdl)
+    int8: dict[str, Op] = {
+        "write_cache": int8_write_cache,
+        "rope_write_cache": partial(int8_rope_write_cache, pdl=pdl),
+        "paged_attention": partial(int8_attention, pdl=pdl),
+        "window_attention": partial(int8_attention, pdl=pdl),
+    }
+    return ops | {name: by_cache(ops[name], op) for name, op in int8.items()}

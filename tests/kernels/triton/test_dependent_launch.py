@@ -11,6 +11,8 @@ from llm_from_scratch import LLM, SamplingParams, load_ops
 from llm_from_scratch.core.kernels.triton.dependent_launch import supports_pdl, wait_for_inputs
 from llm_from_scratch.core.weights import Format, Weight
 from llm_from_scratch.kernels.triton import _internals, overrides
+from tests.engine.dry_run import SHAPES
+from tests.engine.test_compile import cache_kernels
 from tests.kernels.triton.support import DEVICE, needs_internals
 from tests.standins import random_prompt
 
@@ -65,6 +67,17 @@ def test_every_compiled_kernel_starts_early_and_waits_first(rows):
         assert waits_first(launch.ptx, PTX), launch.name
         assert waits_first(launch.machine_code(), MACHINE_CODE), launch.name
         assert launch.resources()["STACK"] == 0, launch.name
+
+
+@needs_internals
+def test_the_int8_caches_kernels_wait_first_too():
+    with _internals.compile_for(90) as launches:
+        cache_kernels(SHAPES["llama-1b"], torch.bfloat16, torch.int8)
+    early = [launch for launch in launches if launch.name != "int8_write_cache_kernel"]
+    assert len(early) == 5
+    for launch in early:
+        assert launch.compiled.metadata.launch_pdl, launch.name
+        assert waits_first(launch.machine_code(), MACHINE_CODE), launch.name
 
 
 @triton.jit

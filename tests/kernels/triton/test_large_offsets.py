@@ -144,6 +144,19 @@ def test_fused_cache(memory):
     assert_attends(backend.split_attention(*batch), reference.attention(x, k_cache[-1, :3], x))
 
 
+def test_int8_cache(memory):
+    x, ops = far_rows(memory, 2, 32), load_ops("triton")
+    cache = memory.view(torch.int8)[: 2**22 * 16 * 2 * 18].view(-1, 16, 2, 36)
+    k_cache, v_cache, last = cache[1:], cache[:-1], len(cache) - 2
+    slots, turn = ints([last * 16 + i for i in range(3)]), (ints([0, 1, 2]), *rope_tables(32, 3))
+    ops.write_cache(x, x, k_cache, v_cache, slots)
+    assert torch.equal(k_cache[-1, :3], reference.quantise_heads(x))
+    ops.rope_write_cache(x, x, x, *turn, k_cache, v_cache, slots)
+    assert torch.equal(k_cache[-1, :3], reference.quantise_heads(reference.rope(x, *turn)))
+    batch = (x, k_cache, v_cache, ints([[last]]), ints([0, 3]), ints([3]), 3)
+    assert_attends(ops.paged_attention(*batch), reference.paged_attention(*batch))
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("name", ["lookup", "norm_project", "project_add", "norm_gate"])
 def test_quantised_rows(name, tokens, memory):
