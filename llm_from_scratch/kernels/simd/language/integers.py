@@ -21,6 +21,7 @@ from llm_from_scratch.kernels.simd.language.lanes import (
     INTS,
     LANES,
     call,
+    join,
     shuffle,
     spread,
 )
@@ -70,10 +71,7 @@ def _by_register(b: Any, lanes: int, instruction: Callable[..., Any], *vectors: 
         instruction(*(shuffle(b, v, v, range(first, first + lanes)) for v in vectors))
         for first in range(0, LANES, lanes)
     ]
-    while len(parts) > 1:
-        whole = range(2 * parts[0].type.count)
-        parts = [shuffle(b, parts[i], parts[i + 1], whole) for i in range(0, len(parts), 2)]
-    return parts[0]
+    return join(b, parts)
 
 
 def _bytes(b: Any, quads: Any) -> Any:

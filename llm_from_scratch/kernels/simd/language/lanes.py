@@ -36,6 +36,14 @@ def shuffle(b: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return b.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
+def join(b: Any, parts: list[Any]) -> Any:
+    """One vector from 1, 2, 4, ... equal parts."""
+    while len(parts) > 1:
+        whole = range(2 * parts[0].type.count)
+        parts = [shuffle(b, parts[i], parts[i + 1], whole) for i in range(0, len(parts), 2)]
+    return parts[0]
+
+
 def spread(b: Any, number: Any, lanes: int = LANES) -> Any:
     """One number in every lane."""
     one = b.insert_element(ir.VectorType(number.type, 1)(None), number, I32(0))

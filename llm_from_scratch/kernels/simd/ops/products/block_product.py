@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
+from llm_from_scratch.kernels.simd.language.features import ARM
+from llm_from_scratch.kernels.simd.language.i8mm import I8MM
 from llm_from_scratch.kernels.simd.language.lanes import CACHE_LINE, LANES
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
@@ -45,7 +47,9 @@ from llm_from_scratch.kernels.simd.ops.silu_mul import silu
 
 AHEAD = 8192  # bytes being fetched past the whole block, which is not read in order
 TOKENS = 128  # in one pass over the weights
-TILE = 4  # tokens at once, which share each load of a weight
+# Tokens at once, which share each load of a weight. On ARM, the sums of four would not fit in the
+# registers, and i8mm takes tokens in twos.
+TILE = 2 if I8MM else 3 if ARM else 4
 SUMS = 2 * TOKENS * LANES
 WIDE = CHUNK // STRIP * (HEADER + 17) * LANES  # the most that a chunk expands to: as pairs
 

@@ -13,6 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from llm_from_scratch.kernels.simd.language.compiler import Address, intrinsic
+from llm_from_scratch.kernels.simd.language.i8mm import I8MM, matrix_dots, zip_quads
 from llm_from_scratch.kernels.simd.language.integers import DOT, PairDot, to_pairs
 from llm_from_scratch.kernels.simd.language.lanes import (
     CACHE_LINE,
@@ -76,7 +77,7 @@ def _dots(
 
 def _add_block(
     b: Any, layout: Layout, totals: list[Any], groups: Iterable[Group],
-    header: Callable[[], list[Any]], xs: list[Any], in_pairs: bool = False,
+    header: Callable[[], list[Any]], xs: list[Any], expanded: bool = False,
 ) -> list[Any]:  # fmt: skip
     """To each token's totals, add the product of a block and the token's rounded activations."""
 
@@ -87,11 +88,14 @@ def _add_block(
         return call(b, f"llvm.fmuladd.v{LANES}f32", FLOATS, *three)
 
     at, sums = Rounded.of(layout), [cgutils.alloca_once_value(b, INTS(0)) for _ in xs]
-    form, first = (PairDot, at.pairs) if in_pairs else (DOT, 0)
+    form, first = (PairDot, at.pairs) if expanded and layout.in_pairs else (DOT, 0)
     for number, codes, factor in groups:
         quads = words(first, b.mul(number, I64(layout.group // 4)))
         offsets = [b.load(word) for word in words(at.offsets, number)] if layout.zero else None
-        products = _dots(b, form, layout.bits, codes, quads, factor, offsets)
+        if expanded and I8MM:
+            products = matrix_dots(b, codes, quads, factor, offsets)
+        else:
+            products = _dots(b, form, layout.bits, codes, quads, factor, offsets)
         for place, product in zip(sums, products, strict=True):
             b.store(b.add(b.load(place), product), place)
     unit, *rest = header()
@@ -162,6 +166,8 @@ def expand_block(b: Any, dtype: Any, block: Address, out: Address) -> None:
     for number, codes, factor in _decode(b, layout, own, lambda: None):
         if layout.in_pairs:
             codes = (pairs for quads in codes for pairs in to_pairs(b, quads))
+        elif I8MM:
+            codes = zip_quads(b, codes)
         for index, vector in enumerate(chain([factor], codes)):
             if vector is not None:
                 b.store(vector, _vector_at(b, out, _group_at(b, layout, number, index)), align=1)
@@ -187,6 +193,4 @@ def add_expanded(b: Any, dtype: Any, tile: Any, expanded: Address, x: Address) -
     stride = CHUNK // layout.columns * Rounded.of(layout).end
     xs = [word_at(b, x.value, token * stride, F32) for token in tokens]
     totals = [b.extract_value(tile, token) for token in tokens]
-    return cgutils.pack_array(
-        b, _add_block(b, layout, totals, groups(), header, xs, layout.in_pairs)
-    )
+    return cgutils.pack_array(b, _add_block(b, layout, totals, groups(), header, xs, expanded=True))
