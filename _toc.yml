@@ -20,6 +20,7 @@ parts:
       - file: docs/gguf
       - file: docs/tokenizers
       - file: docs/lab
+      - file: docs/cpu
       - file: docs/cpu-compiler
       - file: docs/gpu
       - file: docs/diagnostics

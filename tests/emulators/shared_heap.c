@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -98,9 +97,5 @@ int mprotect(void *p, size_t size, int protection) {
     return 0;
 }
 
-static void refuse_fork(void) {
-    fputs("A process with a shared heap cannot fork.\n", stderr);
-    abort();
-}
-
-__attribute__((constructor)) static void start(void) { pthread_atfork(refuse_fork, NULL, NULL); }
+/* A child would write to its parent's heap. subprocess is safe, since it uses vfork. */
+pid_t fork(void) { return errno = ENOSYS, -1; }
