@@ -31,6 +31,16 @@ class Engine(core.Engine):
     ) -> None:
         super().__init__(Runner(model, limits, capture), threads)
 
+    @property
+    def overlap(self) -> bool:
+        return self.runner.overlap
+
+    @overlap.setter
+    def overlap(self, overlap: bool) -> None:
+        if overlap != self.runner.overlap and self.runner.graphs:
+            self.runner.graphs.captured.clear()  # they recorded another kind of step
+        self.runner.overlap = overlap
+
     def add(self, request: Generation, deliver: core.Deliver) -> None:
         with self._recovering():
             super().add(request, deliver)

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from llm_from_scratch.core.engine import runner as core
 from llm_from_scratch.core.engine.graphs import Capture, Graph, Results
-from llm_from_scratch.core.engine.inputs import StepShape
+from llm_from_scratch.core.engine.inputs import StepInputs, StepShape
 from llm_from_scratch.core.engine.limits import Limits
 from llm_from_scratch.core.models.decoder import Decoder
 from llm_from_scratch.core.sampling.history import History
-from llm_from_scratch.core.sampling.sampler import SamplingFlags
+from llm_from_scratch.core.sampling.sampler import SamplingFlags, choose
 from llm_from_scratch.families.caches import PagedCache
 from llm_from_scratch.kernels.triton.overrides import is_interpreting
 from llm_from_scratch.memory import require_memory
@@ -56,6 +56,8 @@ class BudgetedHistory(History):
 
 
 class Runner(core.Runner):
+    overlap = True  # whether a step may be submitted before the last one's tokens are known
+
     def __init__(self, model: Decoder, limits: Limits, capture: Capture | None = None) -> None:
         config, dtype, device = model.config, model.placement.cache, model.placement.device
         cache = PagedCache(config, limits.num_blocks, limits.block_size, dtype, device)
@@ -63,6 +65,13 @@ class Runner(core.Runner):
         self.history = BudgetedHistory(limits.max_running + 1, config.vocab_size, device)
         if self.graphs and device.type == "cpu":
             self.graphs.shapes = CPU_SHAPES[: limits.max_running]
+
+    def compute(self, inputs: StepInputs, flags: SamplingFlags) -> Results:
+        """Only overlap and penalties read the history. Without it, a step is kernels alone."""
+        if self.overlap or flags.penalties or not inputs.shape.rows:
+            return super().compute(inputs, flags)
+        logits = self.model(inputs.batch, self.cache)
+        return logits, choose(self.model.ops, logits, inputs.sampling, flags.random)
 
     def graph_for(self, shape: StepShape, flags: SamplingFlags) -> Graph | None:
         """Triton's interpreter can neither record a launch nor see a replay."""

@@ -51,6 +51,15 @@ def test_a_containers_quota_limits_the_cores(tmp_path, files, limited):
     assert available_cores(tmp_path) == (1 if limited else unlimited)
 
 
+def test_the_quota_of_any_group_above_the_process_counts(tmp_path):
+    (tmp_path / "user/app").mkdir(parents=True)
+    (tmp_path / "user/cpu.max").write_text("80000 100000\n")
+    (tmp_path / "user/app/cpu.max").write_text("max 100000\n")
+    (tmp_path / "own").write_text("1:name=systemd:/\n0::/user/app\n")
+    assert available_cores(tmp_path, tmp_path / "own") == 1
+    assert available_cores(tmp_path, tmp_path / "none") == available_cores(tmp_path / "empty")
+
+
 def test_thread_counts_are_clamped_and_restored():
     def counts():
         return current_pool().threads, torch.get_num_threads()

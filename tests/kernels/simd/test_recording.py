@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from llm_from_scratch import LLM, LLMError, SamplingParams
-from llm_from_scratch.kernels.simd.runtime.replay import capture
+from llm_from_scratch.kernels.recording import Recording
+from llm_from_scratch.kernels.simd.runtime.replay import NativeCalls, capture
 from tests.kernels.simd.helpers import SIMD, ints, same
 from tests.standins import SHAPES, assert_idle, random_prompt
 
@@ -43,6 +44,17 @@ def test_an_index_out_of_range_is_refused_in_a_replay_too():
     ids[0] = 3
     with pytest.raises(LLMError, match="embedding_kernel"):
         replay()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_decode_step_is_one_call_of_machine_code(standin, name, temperature, monkeypatch):
+    llm, replayed = LLM(standin(name), backend="simd"), []
+    replay = Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda self: replayed.append(self) or replay(self))
+    llm.generate(random_prompt(5), SamplingParams(max_tokens=2, temperature=temperature))
+    [recording] = replayed
+    assert [type(call.function) for call in recording.calls] == [NativeCalls]
 
 
 @pytest.mark.parametrize("name", SHAPES)

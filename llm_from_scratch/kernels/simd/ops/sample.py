@@ -65,9 +65,7 @@ def _keep_best(logits: Any, ids: Any, weights: Any, count: int, budget: float) -
 
 @helper
 def _draw(logits: Any, count: int, settings: Any, ids: Any, mass: Any, out: Any) -> None:
-    temperature, top_k, top_p, min_p, uniform = (
-        settings[0], settings[1], settings[2], settings[3], settings[4]
-    )  # fmt: skip
+    temperature, top_k, top_p, min_p, uniform = settings
     top = np.float64(highest(logits, count)[0])
     for i in range(count):
         ids[i], mass[i] = i, 1.0
@@ -92,19 +90,26 @@ def _draw(logits: Any, count: int, settings: Any, ids: Any, mass: Any, out: Any)
 
 
 @helper
-def _sample_row(row: int, logits: Any, vocabulary: int, settings: Any, out: Any) -> None:
+def _sample_row(row: int, logits: Any, vocabulary: int, columns: Any, out: Any) -> None:
+    temperature, top_k, top_p, min_p, uniform = columns
+    settings = temperature[row], top_k[row], top_p[row], min_p[row], uniform[row]
     memory = allocate(3 * vocabulary)
     mass, ids = reinterpret(memory, np.float64), reinterpret(memory + 2 * vocabulary, np.int32)
-    _draw(logits + row * vocabulary, vocabulary, settings + 5 * row, ids, mass, out + row)
+    _draw(logits + row * vocabulary, vocabulary, settings, ids, mass, out + row)
     free(memory)
 
 
 @kernel
 def sample_kernel(
-    pool: int, logits_at: int, settings_at: int, out_at: int, rows: int, vocabulary: int
+    pool: int, logits_at: int, columns_at: Any, dtype: Any, out_at: int, rows: int, vocabulary: int
 ) -> None:
-    logits, settings = pointer(logits_at, np.float32), pointer(settings_at, np.float64)
-    parallel(pool, rows, _sample_row, logits, vocabulary, settings, pointer(out_at, np.int32))
+    temperature, top_k, top_p, min_p, uniform = columns_at
+    columns = (
+        pointer(temperature, dtype), pointer(top_k, np.int32), pointer(top_p, dtype),
+        pointer(min_p, dtype), pointer(uniform, dtype),
+    )  # fmt: skip
+    logits, out = pointer(logits_at, np.float32), pointer(out_at, np.int32)
+    parallel(pool, rows, _sample_row, logits, vocabulary, columns, out)
 
 
 def sample(
@@ -126,7 +131,17 @@ def sample(
     }
     if any(column.shape != logits.shape[:1] for column in columns.values()):
         raise misfit("sample", logits=logits, **columns)
-    settings = torch.stack([c.to("cpu", torch.float64) for c in columns.values()], dim=1)
+    wide = any(column.dtype is torch.float64 for column in columns.values())
+    kinds = dict.fromkeys(columns, torch.float64 if wide else torch.float32) | {
+        "top_k": torch.int32
+    }
+    if top_k.dtype is not torch.int32:
+        columns["top_k"] = top_k.clamp(max=logits.shape[1])
+    settings = [column.to("cpu", kinds[name]).contiguous() for name, column in columns.items()]
     out = logits.new_empty(len(logits), dtype=torch.int32)
-    launch(sample_kernel, logits.data_ptr(), settings.data_ptr(), out.data_ptr(), *logits.shape)
+    addresses, dtype = (
+        tuple(column.data_ptr() for column in settings),
+        np.dtype(np.float64 if wide else np.float32),
+    )
+    launch(sample_kernel, logits.data_ptr(), addresses, dtype, out.data_ptr(), *logits.shape)
     return out
