@@ -67,7 +67,7 @@ class Runner(core.Runner):
             self.graphs.shapes = CPU_SHAPES[: limits.max_running]
 
     def compute(self, inputs: StepInputs, flags: SamplingFlags) -> Results:
-        """Only overlap and penalties read the history. Without it, a step is kernels alone."""
+        """Only overlap and penalties read the history, and keeping it takes PyTorch's time."""
         if self.overlap or flags.penalties or not inputs.shape.rows:
             return super().compute(inputs, flags)
         logits = self.model(inputs.batch, self.cache)

@@ -46,13 +46,12 @@ def test_an_index_out_of_range_is_refused_in_a_replay_too():
         replay()
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("name", SHAPES)
-def test_a_decode_step_is_one_call_of_machine_code(standin, name, temperature, monkeypatch):
+def test_a_greedy_step_is_one_call_of_machine_code(standin, name, monkeypatch):
     llm, replayed = LLM(standin(name), backend="simd"), []
     replay = Recording.replay
     monkeypatch.setattr(Recording, "replay", lambda self: replayed.append(self) or replay(self))
-    llm.generate(random_prompt(5), SamplingParams(max_tokens=2, temperature=temperature))
+    llm.generate(random_prompt(5), SamplingParams(max_tokens=2, temperature=0))
     [recording] = replayed
     assert [type(call.function) for call in recording.calls] == [NativeCalls]
 

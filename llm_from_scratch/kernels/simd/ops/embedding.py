@@ -10,7 +10,7 @@ from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels.simd.language.compiler import kernel
 from llm_from_scratch.kernels.simd.language.lanes import LANES
-from llm_from_scratch.kernels.simd.language.vectors import pointer
+from llm_from_scratch.kernels.simd.language.vectors import load, pointer, store
 from llm_from_scratch.kernels.simd.ops.bounds import all_below
 from llm_from_scratch.kernels.simd.ops.products.block_panels import BlockPanels, dequantise_block
 from llm_from_scratch.kernels.simd.ops.products.panels import PAIRS, PANELS
@@ -53,6 +53,22 @@ def block_embedding_kernel(
     return True
 
 
+@kernel
+def widen_kernel(source_at: int, dtype: Any, out_at: int, count: int) -> None:
+    source, out = pointer(source_at, dtype), pointer(out_at, np.float32)
+    for i in range(0, count, LANES):
+        store(out + i, load(source + i, count - i), count - i)
+
+
+def _convert(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """`rows.to(dtype)`. The usual case has a kernel, so that a replay need not return to Python."""
+    if dtype is not torch.float32 or rows.dtype is dtype:
+        return rows.to(dtype)
+    out = empty(*rows.shape)
+    widen_kernel(rows.data_ptr(), STORED[rows.dtype], out.data_ptr(), rows.numel())
+    return out
+
+
 def _outside(rows: int) -> LLMError:
     return LLMError(f"A token id is outside the vocabulary. Use ids from 0 to {rows - 1:,}.")
 
@@ -86,7 +102,7 @@ def lookup(token_ids: Tensor, table: Weight, dtype: torch.dtype) -> Tensor:
         return _gather_blocks(token_ids, table, table.format.layout.dtype).to(dtype)
     if table.format is PAIRS:
         words = _gather(token_ids, table.data.view(torch.float32), table.shape[0], LANES)
-        return words.view(torch.bfloat16).to(dtype)
+        return _convert(words.view(torch.bfloat16), dtype)
     if table.format is not PANELS:
-        return embedding(token_ids, table.dense()).to(dtype)
-    return _gather(token_ids, table.data, table.shape[0], LANES).to(dtype)
+        return _convert(embedding(token_ids, table.dense()), dtype)
+    return _convert(_gather(token_ids, table.data, table.shape[0], LANES), dtype)
