@@ -49,7 +49,7 @@ class Probe:
         self.memory.numpy().fill(1)  # pages that were never written are all one page of zeros
         ways = [(streams, *how) for streams, how in product(STREAMS, PREFETCHES)]
         self.rate(*ways[0])  # to compile
-        self.ways = sorted(ways, key=lambda way: self.rate(*way))[-FINALISTS:]
+        self.ways = sorted(ways, key=lambda way: max(self.rate(*way), self.rate(*way)))[-FINALISTS:]
 
     def __call__(self) -> float:
         """Bytes a second, at best: this is a ceiling, so noise can only have lowered it."""

@@ -22,21 +22,24 @@ def cached_gguf(checkpoint: Checkpoint, type: str) -> Path:
         raise LLMError("Writing a GGUF file needs the gguf package. Run `pip install gguf`.")
     from llm_from_scratch.writers.to_gguf import whole_file, write_gguf
 
-    stem = f"{Path(checkpoint.name).resolve().name}-{_fingerprint(checkpoint.folder)}"
-    file = cache_folder() / "gguf" / f"{stem}-{type}.gguf"
+    file = cache_folder() / "gguf" / f"{cache_stem(checkpoint)}-{type}.gguf"
     if file.exists():
         return file
     if type in FLOATS:
-        _announce(file)
+        announce(file)
         return write_gguf(checkpoint.folder, file, type)
     llama_cpp_binding.file_type(type)  # to refuse before gigabytes are written
     source = cached_gguf(checkpoint, "F16")
-    _announce(file)
+    announce(file)
     with whole_file(file) as draft:
         isolated(
             llama_cpp_binding.quantise, source, draft, type
         )  # in this process, it would hide Ctrl-C
     return file
+
+
+def cache_stem(checkpoint: Checkpoint) -> str:
+    return f"{Path(checkpoint.name).resolve().name}-{_fingerprint(checkpoint.folder)}"
 
 
 def _fingerprint(folder: Path) -> str:
@@ -46,5 +49,5 @@ def _fingerprint(folder: Path) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 
-def _announce(file: Path) -> None:
+def announce(file: Path) -> None:
     logging.getLogger("llm_from_scratch").info("Writing, once, %s", file)

@@ -3,6 +3,7 @@
 from statistics import median
 
 from llm_from_scratch.bench.results import Comparison, OurRun, Peer, Report
+from llm_from_scratch.bench.rounds import OURS, Rates
 from llm_from_scratch.bench.workload import Workload
 from llm_from_scratch.memory import format_bytes
 
@@ -52,6 +53,18 @@ def compare_rounds(
     return Comparison(
         measure, unit, median(ours), name, median(rivals[name]), median(ratios), ratios
     )
+
+
+def sat_out(peer: str, measures: dict[str, Rates]) -> list[str]:
+    """A note on the peer's settings that did not play every round, if there were any."""
+    lines = [
+        f"  {measure}: {name} ({median(each):,.1f} tokens/s in {len(each)} of {len(rates[OURS])})"
+        for measure, rates in measures.items()
+        for name, each in rates.items()
+        if len(each) < len(rates[OURS])
+    ]
+    title = f"These settings of {peer} were behind its best, and played only some of the rounds:"
+    return ["\n".join([title, *lines])] if lines else []
 
 
 def heading(report: Report) -> str:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from itertools import count
+from statistics import median
 
 from llm_from_scratch.bench.isolate import Resident
 from llm_from_scratch.bench.workload import SHORT_PROMPT, Turn, Workload
@@ -52,7 +53,6 @@ class Match:
         self, turn: Turn, out: Collection[str] = (), after: Callable[[], None] = lambda: None
     ) -> Rates:
         """The rates of a turn, after a round to warm up. Settings that fall behind drop out."""
-        # Noise only ever slows a player, so a setting is judged by the best that it has done.
         best = self.round(replace(turn, steps=min(turn.steps, WARM_UP_STEPS)), out)
         rates: Rates = {name: [] for name in self.players if name in best}
         for played in range(self.workload.repeats):
@@ -60,9 +60,12 @@ class Match:
                 rates[name].append(rate)
                 best[name] = max(best[name], rate)
             after()
-            left = {name: best[name] for name in self.settings if name not in out}
             if played < len(CUTS):
-                out = {*out, *left.keys() - contenders(left, CUTS[played])}
+                # One disturbed turn, or one lucky one, must not put the best setting out.
+                left, cut = set(self.settings) - set(out), CUTS[played]
+                at_best = contenders({name: best[name] for name in left}, cut)
+                as_a_rule = contenders({name: median(rates[name]) for name in left}, cut)
+                out = {*out, *left.difference(at_best, as_a_rule)}
         return rates
 
     def prefill(self, kept: int = 0, out: Collection[str] = ()) -> Rates:

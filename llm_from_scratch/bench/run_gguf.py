@@ -18,7 +18,7 @@ from llm_from_scratch.bench.isolate import Resident, isolated
 from llm_from_scratch.bench.long_context import time_long_context
 from llm_from_scratch.bench.machine import bandwidth_probe, hardware_name
 from llm_from_scratch.bench.peers import llama_cpp
-from llm_from_scratch.bench.report import compare_rounds
+from llm_from_scratch.bench.report import compare_rounds, sat_out
 from llm_from_scratch.bench.results import Comparison, OurRun, Peer, Report, Run, Setup
 from llm_from_scratch.bench.rounds import OURS, Match, Rates
 from llm_from_scratch.bench.run import versions
@@ -103,7 +103,7 @@ def benchmark_gguf(
         ours=run,
         peers=peers,
         comparisons=rows,
-        notes=notes + _sat_out(measures),
+        notes=notes + sat_out(PEER, measures),
         cpu=held_to(),
         rates=measures | beside_busy,
     )
@@ -127,18 +127,6 @@ def _finalists(rates: Rates, players: dict[str, Resident]) -> dict[str, Resident
     rivals = {f"{PEER}, {name}": player for name, player in players.items() if name != OURS}
     best = _against_peer("", rates).against
     return {OURS: players[OURS]} | ({best: rivals[best]} if rivals else {})
-
-
-def _sat_out(measures: dict[str, Rates]) -> list[str]:
-    """A note on the settings that did not play every round."""
-    lines = [
-        f"  {measure}: {name}, after {len(each)} ({median(each):,.1f} tokens/s)"
-        for measure, rates in measures.items()
-        for name, each in rates.items()
-        if len(each) < len(rates[OURS])
-    ]
-    heading = f"These settings of {PEER} were behind its best, and stopped after so many rounds:"
-    return ["\n".join([heading, *lines])] if lines else []
 
 
 def _load_peer(

@@ -128,8 +128,10 @@ def measure(args: argparse.Namespace) -> Report:
 
     from llm_from_scratch.bench.run import benchmark
     from llm_from_scratch.bench.run_gguf import benchmark_gguf
+    from llm_from_scratch.bench.run_openvino import add_openvino
 
     source, name = open_source(args, options)
+    model = source.source
     if not (args.gguf or source.format == "GGUF"):
         if args.long_context:
             raise LLMError("--long-context is for GGUF files. Add --gguf F16, or leave it out.")
@@ -139,6 +141,9 @@ def measure(args: argparse.Namespace) -> Report:
             raise LLMError("A GGUF file is timed one request at a time. Leave out --concurrency.")
         file, workload = converted(source, args), replace(workload, repeats=args.repeats or ROUNDS)
         report = benchmark_gguf(file, workload, long_context, options, with_peers, busy)
+        model = file.source
+    if with_peers:
+        report = add_openvino(report, source, model, args.gguf or report.ours.dtype, options)
     return replace(report, model=name)
 
 

@@ -58,6 +58,12 @@ def test_settings_drop_out_the_sooner_the_further_behind_they_are():
     assert (row.against, row.theirs) == ("best", pytest.approx(100))
 
 
+def test_a_lucky_warm_up_does_not_put_a_better_setting_out():
+    speeds = {"lucky": [200, 50, 50], "best": 100}
+    match, _ = steady_match(speeds, settings=list(speeds))
+    assert match.prefill()["best"] == pytest.approx([100, 100])
+
+
 def test_a_long_context_is_filled_once_by_the_fastest_of_each_team():
     speeds = {"ours": 8, "a1": 2, "a2": 4, "b1": 1, "b2": 2}
     match, log = steady_match(speeds, settings=list(speeds)[1:])
