@@ -4,6 +4,7 @@ import argparse
 import json
 from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llm_from_scratch.bench.instructions import hold
@@ -77,6 +78,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "disk and then with them",
     )
     parser.add_argument(
+        "--kl",
+        type=Path,
+        metavar="FILE",
+        help="with --gguf: compare this engine's accuracy with llama.cpp's on the start of a text",
+    )
+    parser.add_argument(
         "--cpu",
         choices=["native", "avx2"],
         default="native",
@@ -94,8 +101,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def run_held(args: argparse.Namespace) -> int:
-    if args.busy and (args.http or args.kernels or args.start):
-        raise LLMError("--busy times prefill and decode. Leave out --http, --kernels and --start.")
+    if args.busy and (args.http or args.kernels or args.start or args.kl):
+        raise LLMError(
+            "--busy times prefill and decode. Leave out --http, --kernels, --start and --kl."
+        )
+    if args.kl:
+        return run_accuracy(args)
     if args.start:
         return run_start(args)
     if args.http:
@@ -186,6 +197,23 @@ def run_start(args: argparse.Namespace) -> int:
 
     source, name = open_source(args, options)
     show(replace(benchmark_start(converted(source, args), repeats, options), model=name), args.json)
+    return 0
+
+
+def run_accuracy(args: argparse.Namespace) -> int:
+    others = args.http or args.kernels or args.start or args.no_peers or args.stand_in
+    if others or args.unruly is not None or given(args, WORKLOAD_FLAGS) or not args.gguf:
+        raise LLMError(
+            "--kl needs a safetensors --model that has a tokenizer, and --gguf. Besides those, "
+            "give it only --cpu, --json or the engine's flags."
+        )
+    text, options = args.kl.read_text(encoding="utf-8", errors="replace"), given(args, OPTIONS)
+
+    from llm_from_scratch.bench.accuracy import benchmark_accuracy
+
+    source, name = open_source(args, options)
+    report = benchmark_accuracy(source, converted(source, args), text, options)
+    show(replace(report, model=name), args.json)
     return 0
 
 

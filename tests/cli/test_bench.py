@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from statistics import median
 
 import pytest
@@ -160,6 +161,15 @@ def test_a_whole_benchmark_beside_llama_cpp(command, gguf_folder):
 
 
 @pytest.mark.slow
+def test_both_engines_lose_the_same_to_quantisation(command, smollm2, gguf_folder):
+    pytest.importorskip("llama_cpp")
+    flags = ["--model", smollm2, "--kl", Path(__file__).parents[1] / "canal.txt", "--json"]
+    report = json.loads(command("bench", *flags, "--gguf", "Q4_0").out)
+    assert report["tokens"] == 512
+    assert 0 < report["ours"] == pytest.approx(report["theirs"], rel=0.1)
+
+
+@pytest.mark.slow
 def test_a_second_start_finds_the_kernels_of_the_first(command, tiny, bare):
     assert "has no tokenizer" in command("bench", "--start", "--model", bare).err
     outcome = command("bench", "--start", "--model", tiny, "--repeats", 1, "--json")
@@ -171,6 +181,8 @@ def test_a_second_start_finds_the_kernels_of_the_first(command, tiny, bare):
     ("args", "cause"),
     [
         (["--repeats", 0], "repeats"),
+        (["--kl", "text.txt"], "and --gguf"),
+        (["--kl", "missing.txt", "--gguf", "F16"], "missing.txt"),
         (["--busy", 1, 0], "1 to 256"),
         (["--busy", 1, "--http"], "Leave out --http"),
         (["--start", "--decode-tokens", 4], "Give it only"),

@@ -95,12 +95,22 @@ class Context:
 
     def feed(self, ids: list[int]) -> NDArray[np.float32]:
         """Append tokens. Returns the last one's logits, which the next call overwrites."""
-        tokens = (self.api.llama_token * len(ids))(*ids)
-        status = self.api.llama_decode(self.handle, self.api.llama_batch_get_one(tokens, len(ids)))
-        if status:
-            raise LLMError(f"llama_decode failed with status {status}. Shorten the workload.")
+        self._decode(ids, None)
         logits = self.api.llama_get_logits_ith(self.handle, -1)
         return np.ctypeslib.as_array(logits, (self.vocab_size,))
+
+    def all_logits(self, ids: list[int]) -> NDArray[np.float32]:
+        """Append tokens. Returns the logits after each, as [tokens, vocabulary]."""
+        self._decode(ids, (ctypes.c_int8 * len(ids))(*[1] * len(ids)))
+        logits = self.api.llama_get_logits(self.handle)
+        return np.ctypeslib.as_array(logits, (len(ids), self.vocab_size)).copy()
+
+    def _decode(self, ids: list[int], wanted: Any) -> None:
+        tokens = (self.api.llama_token * len(ids))(*ids)
+        batch = self.api.llama_batch_get_one(tokens, len(ids))
+        batch.logits = wanted  # a flag for each token, or None for the last alone
+        if status := self.api.llama_decode(self.handle, batch):
+            raise LLMError(f"llama_decode failed with status {status}. Shorten the workload.")
 
     def keep(self, count: int) -> None:
         """Forget all but the first `count` tokens."""
