@@ -31,7 +31,7 @@ def time_health(server: Server, prompt: list[int]) -> HealthWaits:
     request = server.request({"prompt": prompt, "max_tokens": 1, "temperature": 0})
 
     async def ask_throughout() -> tuple[Reply, list[Reply]]:
-        prefill, answers = asyncio.create_task(server.exchange(request)), []
+        prefill, answers = asyncio.create_task(server.exchange(request)), list[Reply]()
         await asyncio.sleep(0)  # so that it is sent first
         while not (answers and prefill.done()):
             answers.append(await server.exchange(HEALTH))
