@@ -25,6 +25,7 @@ from llm_from_scratch.kernels.simd.ops.products.dense_rows import (
     DEPTH,
     ROWS_PER_TASK,
     STRIDE,
+    block_depth,
     lay_out,
 )
 from llm_from_scratch.kernels.simd.ops.products.dense_tiles import SMALL, narrow_block, vector_block
@@ -53,10 +54,10 @@ def _stream(p: Product, panel: int, gap: int) -> None:
     """STREAMS panels that lie `gap` panels apart. With no gap, they are all the same one."""
     depth = p.width // per_word(p.panels)
     weights, stride = p.panels + panel * depth * LANES, gap * depth * LANES
-    tile, sums = zero_tile(STREAMS), stack(STREAM_SUMS, np.float32)
-    for start in range(0, depth, DEPTH):
-        x = p.x + start // DEPTH * STRIDE
-        for i in range(min(DEPTH, depth - start)):
+    tile, sums, step = zero_tile(STREAMS), stack(STREAM_SUMS, np.float32), block_depth(depth)
+    for start in range(0, depth, step):
+        x = p.x + start // step * STRIDE
+        for i in range(min(step, depth - start)):
             for stream in range(STREAMS):
                 prefetch_once(weights + (stream * stride + STREAM_AHEAD))
             tile = add_panels(tile, weights, stride, x[i])
@@ -82,17 +83,17 @@ def _one_token(task: int, product: Product, gate: Product, gated: bool, chunks: 
 def _group(p: Product, then: Any, rows: int, top: int, height: int, first: int, count: int) -> None:
     """`count` panels times `height` of the rows. The weights at `then` will be needed next."""
     depth, sums = p.width // per_word(p.panels), allocate(count * height * LANES)
-    weights, size = p.panels + first * depth * LANES, depth * LANES
+    weights, size, step = p.panels + first * depth * LANES, depth * LANES, block_depth(depth)
     for i in range(count * height):
         store(sums + i * LANES, splat(0.0))
-    for start in range(0, depth, DEPTH):
-        x, steps = p.x + (start // DEPTH * rows + top) * STRIDE, min(DEPTH, depth - start)
-        after = weights + (start + DEPTH) * LANES if start + DEPTH < depth else then
+    for start in range(0, depth, step):
+        x, words = p.x + (start // step * rows + top) * STRIDE, min(step, depth - start)
+        after = weights + (start + step) * LANES if start + step < depth else then
         for panel in range(count):
             block = weights + panel * size + start * LANES
             ahead = block + size if panel + 1 < count else after
             multiply = if_amx(block, amx_block, if_16_bits(block, narrow_block, vector_block))
-            multiply(sums + panel * height * LANES, x, block, height, steps, ahead)
+            multiply(sums + panel * height * LANES, x, block, height, words, ahead)
     for row in range(min(height, p.tokens - top)):
         for panel in range(count):
             finish(p, sums + (panel * height + row) * LANES, top + row, first + panel)

@@ -1,6 +1,6 @@
 """A dense product's activations, laid out for its inner loop as [blocks, rows, STRIDE] words.
 
-A block is DEPTH words of every row, which is little enough to stay in the cache. A word is a
+A block is up to DEPTH words of every row, which is little enough to stay in the cache. A word is a
 float32, or a pair of bfloat16 if the weights are pairs.
 """
 
@@ -21,18 +21,28 @@ ROWS_PER_TASK = 16
 
 
 @helper
+def block_depth(depth: int) -> int:
+    """The words in a block. Blocks are nearly equal, as each fetches the next one's weights."""
+    blocks = max(1, (depth + DEPTH - 1) // DEPTH)
+    return max(1, (depth + blocks * LANES - 1) // (blocks * LANES)) * LANES
+
+
+@helper
 def lay_out(task: int, p: Product, rows: int, x: Any, norm: Any, normed: bool, eps: float) -> None:
     """Fill some rows of p.x from x [tokens, width]. Those past the last token get zeros."""
-    scratch, columns = allocate(p.width), DEPTH * per_word(p.panels)
+    scratch = allocate(p.width)
+    columns = block_depth(p.width // per_word(p.panels)) * per_word(p.panels)
     for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
         source, width = x + row * p.width, p.width if row < p.tokens else 0
         if normed and width:
             normalise(source, norm, eps, scratch, np.int64(1), width)
             source = scratch
-        for i in range(0, p.width, LANES):
-            target, part = p.x + (i // columns * rows + row) * STRIDE, load(source + i, width - i)
-            if per_word(p.panels) == 2:
-                store(reinterpret(target, np.uint16) + i % columns, part)
-            else:
-                store(target + i % columns, part)
+        for start in range(0, p.width, columns):
+            target = p.x + (start // columns * rows + row) * STRIDE
+            for i in range(0, columns, LANES):
+                part = load(source + start + i, width - start - i)
+                if per_word(p.panels) == 2:
+                    store(reinterpret(target, np.uint16) + i, part)
+                else:
+                    store(target + i, part)
     free(scratch)
