@@ -4,8 +4,8 @@ Left alone, numba optimises a helper three times and turns it into machine code,
 again inside each caller, and each caller's caller. Here a helper stops at LLVM's code, and only the
 kernel, with all its helpers linked in, is optimised and becomes machine code.
 
-A compiler of one's own is a documented extension of numba. The libraries below are not, so every
-private name that the compiler relies on is in this file.
+A compiler of one's own is a documented extension of numba. Most of what it is made of here is not,
+so every private name that compiling relies on is in this file.
 """
 
 import gc
@@ -119,6 +119,15 @@ class Typing:
         return self.known[call]
 
 
+def _with_room(work: Any, argument: Any) -> Any:
+    """Python keeps its stack in chunks of 16 kB, and maps and unmaps one for every call that
+    crosses a chunk's end. A large frame starts a chunk with as much again to spare."""
+    return work(argument)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
+
+
 class KernelCompiler(CompilerBase):
     """From a kernel's Python to machine code."""
 
@@ -145,7 +154,7 @@ class KernelCompiler(CompilerBase):
         collecting = gc.isenabled()
         gc.disable()  # each full collection would walk through all of PyTorch's objects
         try:
-            return super().compile_extra(function)
+            return _with_room(super().compile_extra, function)
         finally:
             if collecting:
                 gc.enable()

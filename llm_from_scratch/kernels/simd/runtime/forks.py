@@ -53,8 +53,9 @@ def run_in_forks(jobs: Jobs, workers: int) -> Generator[tuple[int, Any], None, N
 
 def _work(jobs: Jobs, queue: int, outbox: Connection, inboxes: list[Connection]) -> NoReturn:
     try:
-        gc.disable()  # the parent's objects are for the parent to finalise
-        signal.set_wakeup_fd(-1)  # and so are its event loop's signals
+        signal.set_wakeup_fd(-1)  # or the parent's event loop would get our signals
+        gc.freeze()  # the parent's objects are for the parent to finalise
+        gc.enable()
         for ending in signal.SIGINT, signal.SIGTERM, signal.SIGALRM:
             signal.signal(ending, signal.SIG_DFL)
         for inbox in inboxes:
