@@ -7,6 +7,7 @@ import numba
 import numpy as np
 import pytest
 
+from llm_from_scratch.kernels.simd.language import compiler
 from llm_from_scratch.kernels.simd.language.compiler import helper
 
 
@@ -54,3 +55,27 @@ def test_a_helper_may_use_the_rest_of_numba_and_leaks_no_array():
     references = sys.getrefcount(array)
     assert run(array) == 2 + 9
     assert sys.getrefcount(array) == references
+
+
+@helper
+def shown(x):
+    print("x is", square(x))
+
+
+@helper
+def checked(x):
+    shown(x)
+    if x < 0:
+        raise ValueError("x is negative")
+
+
+def check(x):
+    checked(x)
+
+
+@pytest.mark.parametrize("jit", [numba.njit, compiler.kernel])
+def test_a_helper_can_be_debugged_by_printing_and_raising(jit, capsys, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHE_FOLDER", None)
+    with pytest.raises(ValueError, match="x is negative"):
+        jit(check)(-3)
+    assert capsys.readouterr().out == "x is 9\n"

@@ -167,7 +167,13 @@ class HelperCompiler(KernelCompiler):
 
     def compile_extra(self, function: Any) -> Any:
         self.state.flags.no_compile = True
-        return super().compile_extra(function)
+        compiled = super().compile_extra(function)
+        library = compiled.library
+        if any(each.name == "numba_gil_ensure" for each in library._final_module.functions):
+            # It calls Python, as `print` does, through a variable that only machine code can hold.
+            KernelLibrary.finalize(library)
+            library.codegen.set_env(compiled.fndesc.env_name, compiled.environment)
+        return compiled
 
 
 class Helper(CPUDispatcher):
