@@ -1,7 +1,8 @@
-"""Refusing an allocation before it is made, and handing freed memory back."""
+"""Refusing an allocation before it is made, asking for huge pages, and handing memory back."""
 
 import ctypes
 import gc
+import mmap
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import torch
 from llm_from_scratch.core.errors import LLMError
 
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+HUGE_PAGE = 2 * 2**20  # bytes
 
 
 def format_bytes(count: float) -> str:
@@ -44,6 +46,20 @@ def require_memory(needed: int, device: torch.device, what: str, advice: str) ->
             f"{what} would take {format_bytes(needed)} of memory, but only "
             f"{format_bytes(available)} is free on {device}. {advice}"
         )
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """Ask Linux for huge pages, which are quicker to read through, in a contiguous CPU tensor.
+
+    Writing one byte commits the whole of such a page. So both ends keep small ones, and a cache
+    that is hardly used stays as small as it was.
+    """
+    if sys.platform == "linux" and tensor.is_cpu:
+        start = (tensor.data_ptr() // HUGE_PAGE + 2) * HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes) // HUGE_PAGE * HUGE_PAGE - HUGE_PAGE - start
+        if size > 0:  # it is only advice, so a refusal does not matter
+            span = ctypes.c_void_p(start), ctypes.c_size_t(size)
+            ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def release_memory(device: torch.device) -> None:

@@ -4,6 +4,7 @@ Their dtype may be int8, in the format of kernels/reference/int8_cache.py."""
 
 import math
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -18,7 +19,7 @@ from llm_from_scratch.families.config import FamilyConfig, numbers
 from llm_from_scratch.families.sublayers.spec import Shape
 from llm_from_scratch.kernels.ops import Ops
 from llm_from_scratch.kernels.reference.int8_cache import SCALE_BYTES, dequantise_heads
-from llm_from_scratch.memory import require_memory
+from llm_from_scratch.memory import prefer_huge_pages, require_memory
 
 
 class NoCache(WindowArgument, none.NoCache):
@@ -78,6 +79,8 @@ class PagedCache(WindowArgument, paged.PagedCache):
     ) -> None:
         _require_room(config, num_blocks + 1, block_size, dtype, device)  # with the spare block
         super().__init__(_as_stored(config, dtype), num_blocks, block_size, dtype, device)
+        for keys_or_values in chain(*self.layers):
+            prefer_huge_pages(keys_or_values)
         self.states = allocate_states(config, num_blocks + 1, dtype, device)
 
     def convolve(self, ops: Ops, layer: int, x: Tensor, weight: Tensor, batch: Batch) -> Tensor:

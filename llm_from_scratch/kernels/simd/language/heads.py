@@ -1,4 +1,4 @@
-"""Intrinsics for the heads in a KV cache: their scales, and small products that read them in place.
+"""Intrinsics for attention: the scales of cached heads, and products that read them in place.
 
 A head of an int8 cache is `dim` codes and then a float32 scale. Other heads have a scale of 1,
 which LLVM folds away. The heads of a run of tokens lie at cache + places[0], cache + places[1], ...
@@ -73,6 +73,26 @@ def lane_numbers(b: Any) -> Any:
     return FLOATS(list(range(LANES)))
 
 
+@intrinsic(types.void)
+def transpose(b: Any, target: Address, source: Address, rows: Any, columns: Any) -> None:
+    """target [columns, rows] = source [rows, columns], in float32. Both are multiples of HALF."""
+    register = ir.VectorType(F32, HALF).as_pointer()
+    low = [lane // 2 + lane % 2 * HALF for lane in range(HALF)]
+    high = [lane + HALF // 2 for lane in low]
+
+    def square(p: Address, row: Any, column: Any, stride: Any) -> list[Any]:
+        starts = [b.mul(b.add(row, I64(i)), stride) for i in range(HALF)]
+        return [b.bitcast(_at(b, p, start, column).value, register) for start in starts]
+
+    with _steps(b, rows, HALF) as row, _steps(b, columns, HALF) as column:
+        lines = [b.load(place, align=1) for place in square(source, row, column, columns)]
+        for _ in range(HALF.bit_length() - 1):  # each riffle moves a bit from row to column number
+            pairs = zip(lines, lines[HALF // 2 :], strict=False)
+            lines = [shuffle(b, x, y, lanes) for x, y in pairs for lanes in (low, high)]
+        for line, place in zip(lines, square(target, column, row, rows), strict=True):
+            b.store(line, place, align=1)
+
+
 @contextmanager
 def _steps(b: Any, stop: Any, step: int) -> Iterator[Any]:
     """A loop over range(0, stop, step), which must not be empty. It is kept rolled, as these loops
@@ -134,20 +154,19 @@ def _halves(b: Any, vector: Any) -> list[Any]:
 def _sum_each(b: Any, registers: list[Any]) -> Any:
     """A register whose lane i is the sum of register i's lanes.
 
-    Each round adds neighbours, and packs two registers into one. So a sum costs one addition and
-    two shuffles, where by itself it would take one of each for every round.
+    Each round adds lanes in pairs, and packs two registers into one. So a sum costs one addition
+    and two shuffles, where by itself it would take one of each for every round.
     """
-    for unit, span in [(1, 4)] * 2 + [(4, HALF)] * (HALF // 8):  # cheap shuffles stay in 4 lanes
-        evens = [
-            source + first + lane
-            for first in range(0, HALF, span)
-            for source in (0, HALF)
-            for lane in range(span)
-            if lane // unit % 2 == 0
-        ]
-        odds = [lane + unit for lane in evens]
+    quads = range(0, HALF, 4)  # shuffles are cheapest within four lanes, so those go first
+    rounds = [
+        ([quad + lane for quad in quads for lane in (0, HALF, 1, HALF + 1)], 2),
+        ([quad + lane for quad in quads for lane in (0, 1, HALF, HALF + 1)], 2),
+        *[([2 * quad + lane for quad in quads for lane in range(4)], 4)] * (HALF // 8),
+    ]
+    for lanes, apart in rounds:
+        others = [lane + apart for lane in lanes]
         pairs = zip(registers[::2], [*registers[1::2], registers[-1]], strict=False)
-        registers = [b.fadd(shuffle(b, x, y, evens), shuffle(b, x, y, odds)) for x, y in pairs]
+        registers = [b.fadd(shuffle(b, x, y, lanes), shuffle(b, x, y, others)) for x, y in pairs]
     return registers[0]
 
 
@@ -173,8 +192,8 @@ def score_keys(
                 k = [_halves(b, load(b, _at(b, key, at))) for key in keys]
                 for half, row in product(range(2), tile):
                     query = _halves(b, load(b, _at(b, q, b.mul(b.add(first, I64(row)), padded), i)))
-                    for total, key in zip(sums[row], k, strict=True):
-                        _add_product(b, total, query[half], key[half])
+                    for total, halves in zip(sums[row], k, strict=True):
+                        _add_product(b, total, query[half], halves[half])
             totals = _sum_each(b, [b.load(total) for row in sums for total in row])
             scales = ir.VectorType(F32, KEYS)(None)
             for index, key in enumerate(keys):

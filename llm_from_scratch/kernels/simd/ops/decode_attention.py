@@ -45,33 +45,26 @@ from llm_from_scratch.kernels.simd.ops.pages import (
     open_pages,
 )
 
-SPLIT = 256  # keys in a task, give or take VALUES
-WORTH_SHARING = 2**15  # elements of keys: fewer are read sooner than another core can be asked to
+SPLIT = 512  # the most keys in a task, give or take VALUES
+OVERHEAD = 2**14  # what a split costs to set up and merge, roughly, in elements of keys read
 AHEAD = 4096  # elements between the one being fetched and the one being used, at least
 PLACES = SPLIT + 2 * VALUES
 STRIDE = SPLIT + 48  # between rows of scores: room for a vector more, and an odd number of lines
 
 
 @helper
-def _exponentiate(scores: Any, keys: int, first: int, last: int) -> tuple[float, float]:
-    """Replace the scores from `first` to `last` by exp(score - top), and the others by 0.
-
-    Return top, the highest of them, and their new total.
-    """
-    for key in range(0, min(first, keys), LANES):
-        store(scores + key, splat(-math.inf), min(first, keys) - key)
+def _find_top(scores: Any, keys: int, first: int, last: int) -> float:
+    """The highest score from `first` to `last`. Hide the others, to the end of a vector."""
+    for key in range(min(first, keys)):
+        scores[key] = -math.inf
     for key in range(max(last + 1, 0), keys, LANES):
         store(scores + key, splat(-math.inf))
     store(scores + keys, splat(-math.inf))
-    tops, totals = splat(LOWEST), splat(0.0)
+    tops = splat(LOWEST)
     for key in range(0, keys, LANES):
         tops = maximum(tops, load(scores + key))
-    top = lane_max(tops)
-    for key in range(0, keys, LANES):
-        powers = exp(load(scores + key) - top)
-        store(scores + key, powers)
-        totals += powers
-    return top, lane_sum(totals)
+    top: float = lane_max(tops)
+    return top
 
 
 @helper
@@ -121,8 +114,14 @@ def _attend(task: int, pages: Pages, firsts: Any, results: Any, size: int) -> No
             )  # fmt: skip
     for row in range(rows):
         own = length - queries + row % height // group - first  # the query's own key
-        top, total = _exponentiate(scores + row * STRIDE, keys, own - pages.window + 1, own)
-        statistics[2 * row], statistics[2 * row + 1] = top, total
+        statistics[2 * row] = _find_top(scores + row * STRIDE, keys, own - pages.window + 1, own)
+    for row in range(rows):
+        totals = splat(0.0)
+        for at in range(row * STRIDE, row * STRIDE + keys, LANES):
+            powers = exp(load(scores + at) - statistics[2 * row])
+            store(scores + at, powers)
+            totals += powers
+        statistics[2 * row + 1] = lane_sum(totals)
     for key in range(0, keys, VALUES):
         ahead = v + places[min(key + lead, whole - VALUES)]
         for row in range(0, height, ROWS):
@@ -177,8 +176,9 @@ def decode_attention_kernel(pool: int, numbers: Any, dtype: Any) -> int:
             # The splits depend on this sequence alone, so its result is the same in any batch.
             most, seen = max(most, queries), pages.window + queries - 1
             seen = min(seen, pages.context_lens[sequence])
-            shares = min(seen * pages.kv_heads * pages.head_dim * queries // WORTH_SHARING, 8)
-            splits = max(min(shares, seen // 16), (seen + SPLIT - 1) // SPLIT)
+            # Their overhead grows with their number, and the wait for the last with their length.
+            best = int(math.sqrt(seen * pages.kv_heads * pages.head_dim / OVERHEAD))
+            splits = max(min(best, seen // 16), (seen + SPLIT - 1) // SPLIT)
             splits += splits % 2 if splits > 1 else 0  # cores come in even numbers
         firsts[sequence + 1] = firsts[sequence] + splits
     tasks, size = firsts[pages.sequences], most * pages.heads * (pages.padded + 16)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from llm_from_scratch.kernels.simd.language.compiler import helper, kernel
-from llm_from_scratch.kernels.simd.language.heads import head_scale
+from llm_from_scratch.kernels.simd.language.heads import head_scale, transpose
 from llm_from_scratch.kernels.simd.language.lanes import LANES
 from llm_from_scratch.kernels.simd.language.parallel import parallel
 from llm_from_scratch.kernels.simd.language.vectors import (
@@ -34,7 +34,7 @@ from llm_from_scratch.kernels.simd.ops.pages import LOWEST, Pages, count_queries
 ROWS = 256  # the most in a task: they share the work of gathering keys and values
 WORK = 2**25  # rows * keys * head_dim in a task that takes about half a millisecond
 KEYS = 48  # gathered at once
-TILE = LANES // 4  # sums in a product's inner loop, which take half the registers
+TILE = 8 if LANES == 32 else 6  # sums in a product's inner loop, which stay in registers
 SCORES, PLACES = KEYS * LANES, 2 * KEYS
 
 
@@ -44,7 +44,8 @@ def _attend_tile(
 ) -> None:
     """Let LANES rows attend to k and v [keys, padded], which begin at position `first`.
 
-    state is the rows' position, top and total, then q [padded] and acc [padded]: each a vector.
+    state is the rows' position, top and total, then q [padded] and acc [padded + TILE]: each a
+    vector. The last tile of acc may overrun the head, and what it adds up there is never used.
     """
     q, acc = state + 3 * LANES, state + (3 + padded) * LANES
     scores = stack(SCORES, np.float32)
@@ -90,21 +91,24 @@ def _attend(task: int, pages: Pages, parts: int, height: int) -> None:
     rows, cached = min(height, queries * group - first_row), pages.context_lens[sequence] - queries
     if queries <= pages.few or rows <= 0:
         return
-    vectors, size = (rows + LANES - 1) // LANES, (3 + 2 * padded) * LANES
-    states = allocate(vectors * size + 2 * KEYS * padded)
+    vectors, size = (rows + LANES - 1) // LANES, (3 + 2 * padded + TILE) * LANES
+    room = vectors * size + 2 * KEYS * padded + LANES
+    states = allocate(room)
+    for i in range(0, room, LANES):
+        store(states + i, splat(0.0))
     k = states + vectors * size
     v = k + KEYS * padded
 
-    for i in range(0, vectors * size, LANES):
-        store(states + i, splat(0.0))
     scale = np.float32(1 / math.sqrt(dim))
-    for row in range(vectors * LANES):
+    for row in range(vectors * LANES):  # k serves as room for LANES rows, to be transposed
         query, head = divmod(first_row + min(row, rows - 1), group)  # spare lanes repeat the last
         q = pages.q + (start + query) * pages.q_stride + (kv_head * group + head) * dim
-        lane = states + row // LANES * size + row % LANES
-        lane[0], lane[LANES] = cached + query, LOWEST
-        for i in range(dim):
-            lane[(3 + i) * LANES] = q[i] * scale
+        state, lane = states + row // LANES * size, row % LANES
+        state[lane], state[LANES + lane] = cached + query, LOWEST
+        for i in range(0, padded, LANES):
+            store(k + lane * padded + i, load(q + i, dim - i) * scale)
+        if lane == LANES - 1:
+            transpose(state + 3 * LANES, k, LANES, padded)
 
     places = stack(PLACES, np.int64)
     end = cached + (first_row + rows - 1) // group + 1
@@ -125,10 +129,12 @@ def _attend(task: int, pages: Pages, parts: int, height: int) -> None:
     for row in range(rows):
         query, head = divmod(first_row + row, group)
         out = pages.out + ((start + query) * pages.heads + kv_head * group + head) * dim
-        lane = states + row // LANES * size + row % LANES
-        scale = np.float32(1) / lane[2 * LANES]
-        for i in range(dim):
-            out[i] = lane[(3 + padded + i) * LANES] * scale
+        state, lane = states + row // LANES * size, row % LANES
+        if lane == 0:
+            transpose(k, state + (3 + padded) * LANES, padded, LANES)
+        scale = np.float32(1) / state[2 * LANES + lane]
+        for i in range(0, dim, LANES):
+            store(out + i, load(k + lane * padded + i) * scale, dim - i)
     free(states)
 
 
