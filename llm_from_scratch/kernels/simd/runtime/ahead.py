@@ -46,9 +46,9 @@ def compile_ahead(steps: Callable[[], object]) -> None:
 def _missing(steps: Callable[[], object]) -> list[Job]:
     # numba.typeof is slow, and every layer makes the same calls.
     calls = {(call.function, _kinds(call.arguments)): call for call in dry_run(steps)}
-    jobs = {
-        (kernel, tuple(map(numba.typeof, values))): None for kernel, values, _ in calls.values()
-    }
+    jobs: dict[Job, None] = dict.fromkeys(
+        (kernel, tuple(map(numba.typeof, values))) for kernel, values, _ in calls.values()
+    )
     return [
         (kernel, signature)
         for kernel, signature in jobs
