@@ -14,6 +14,7 @@ from llm_from_scratch.core.engine.runner import Output
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.core.kernels.reference import NO_TOKEN
 from llm_from_scratch.core.models.decoder import Decoder
+from llm_from_scratch.engine.last_layer import without_unread_rows
 from llm_from_scratch.engine.runner import Runner
 from llm_from_scratch.kernels.registry import describe
 from llm_from_scratch.models.cache_dtype import overflow_error
@@ -29,7 +30,8 @@ class Engine(core.Engine):
         threads: int | None = None,
         capture: Capture | None = None,
     ) -> None:
-        super().__init__(Runner(model, limits, capture), threads)
+        super().__init__(Runner(without_unread_rows(model), limits, capture), threads)
+        self.model = model
 
     @property
     def overlap(self) -> bool:

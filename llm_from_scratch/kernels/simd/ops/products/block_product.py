@@ -23,11 +23,7 @@ from llm_from_scratch.kernels.simd.language.vectors import (
     zero_tile,
 )
 from llm_from_scratch.kernels.simd.ops.products.blocks import STRIP
-from llm_from_scratch.kernels.simd.ops.products.product import (
-    ADD,
-    GATE,
-    Operands,
-)
+from llm_from_scratch.kernels.simd.ops.products.product import Operands, combine
 from llm_from_scratch.kernels.simd.ops.products.rounding import (
     CHUNK,
     ROWS,
@@ -43,7 +39,6 @@ from llm_from_scratch.kernels.simd.ops.products.strips import (
     expand_block,
     expanded_size,
 )
-from llm_from_scratch.kernels.simd.ops.silu_mul import silu
 
 AHEAD = 8192  # bytes being fetched past the whole block, which is not read in order
 TOKENS = 128  # in one pass over the weights
@@ -122,13 +117,10 @@ def _task(task: int, x: Any, p: Operands, dtype: Any, panels: int, passes: int) 
     count = p.outputs - panel * LANES
     for token in range(tokens):
         at = (first + token) * p.stride + panel * LANES
-        result, other = load(sums + token * LANES), pointer(p.other_at, np.float32) + at
+        other = pointer(p.other_at, np.float32) + at
         if p.gate_at:
             other = sums + (tokens + token) * LANES
-        if p.finish == ADD:
-            result += load(other, count)
-        elif p.finish == GATE:
-            result = silu(load(other, count)) * result
+        result = combine(p.finish, load(sums + token * LANES), other, count)
         store(pointer(p.out_at, np.float32) + at, result, count)
 
 

@@ -68,12 +68,18 @@ def chunk_range(count: int, index: int, chunks: int) -> tuple[int, int]:
 
 
 @helper
+def combine(how: int, product: Any, other: Any, count: int) -> Any:
+    """A vector of results, from the product's and from `count` numbers at `other`."""
+    if how == ADD:
+        return product + load(other, count)
+    if how == GATE:
+        return silu(load(other, count)) * product
+    return product
+
+
+@helper
 def finish(p: Product, sums: Any, token: int, panel: int) -> None:
     """Write one token's outputs for one panel."""
     at, count = token * p.stride + panel * LANES, p.outputs - panel * LANES
-    result = unshuffle(load(sums), p.panels)
-    if p.finish == ADD:
-        result += load(p.other + at, count)
-    elif p.finish == GATE:
-        result = silu(load(p.other + at, count)) * result
+    result = combine(p.finish, unshuffle(load(sums), p.panels), p.other + at, count)
     store(p.out + at, result, count)
