@@ -124,3 +124,43 @@ def masks_at_the_end(add_into: Callable[..., Any]) -> None:
             f"With a length of {count}, the sums are right, but it changes memory outside x. Does "
             "the store have a mask, and does that count the numbers that are left?",
         )
+
+
+class _SharedCount:
+    """A count of tasks, of which another thread claims one before each of the first swaps."""
+
+    def __init__(self, count: int, rivals: int) -> None:
+        self._count, self._rivals, self._looks = count, rivals, 0
+
+    def read(self) -> int:
+        self._look()
+        return self._count
+
+    def compare_and_swap(self, expected: int, value: int) -> bool:
+        self._look()
+        if self._rivals:
+            self._count, self._rivals = self._count - 1, self._rivals - 1
+        if swapped := self._count == expected:
+            self._count = value
+        return swapped
+
+    def _look(self) -> None:
+        self._looks += 1
+        require(self._looks < 1000, "It never ends. Does it read the count again, and stop at 0?")
+
+
+@exercise("claim-half")
+def half_of_a_range(claim_half: Callable[..., Any]) -> None:
+    """A claim by compare-and-swap, while other threads get in first."""
+    end = 20
+    for count, rivals in (8, 0), (5, 0), (1, 0), (0, 0), (8, 1), (8, 3), (1, 1):
+        left, remaining = _SharedCount(count, rivals), count - rivals
+        got, wanted = claim_half(left, end), range(end - remaining, end - remaining // 2)
+        case = f"With {count} left before task {end}, of which other threads take {rivals}"
+        require(isinstance(got, range), f"Return a range, not {got!r}.")
+        require(got or not wanted, f"{case}, it gave up while tasks remained.")
+        require(got == wanted, f"{case}, it should claim {list(wanted)}, and not {list(got)}.")
+        require(
+            left.read() == remaining // 2,
+            f"{case}, it leaves the count at {left.read()}, but {remaining // 2} remain.",
+        )
