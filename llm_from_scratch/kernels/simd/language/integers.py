@@ -200,7 +200,7 @@ class Avx2Dot(Dot):
         return b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
 
     def centre(self, offset: Any) -> None:
-        """Centred weights are half as large, so twice as many fit. On the way, a sum may wrap."""
+        """Centred weights are half as large, so twice as many fit."""
         self._narrow, self._room = spread(self.b, offset), 2 * self._room
 
     def add(self, weights: Any, quad: Any) -> None:
