@@ -160,7 +160,8 @@ WRITE = "int8_write_cache"
 INT8_CACHE_KERNELS = [
     Kernel(WRITE, lambda e: (*e.qkv()[1:], *e.destination(int8=True)), variant_of="write_cache"),
     Kernel(
-        "int8_rope_write_cache", lambda e: (*e.qkv(), *e.angles(), *e.destination(int8=True)),
+        "int8_rope_write_cache",
+        lambda e: (*e.qkv(), *e.angles(whole=True), *e.destination(int8=True)),
         variant_of="rope_write_cache", file=WRITE,
     ),
     Kernel("int8_attention", lambda e: e.paged(int8=True), variant_of="paged_attention"),

@@ -90,10 +90,14 @@ class Example:
         """Keys and values, each [*size, kv_heads, head_dim]."""
         return tuple(self.normal(*size, heads, self.config.head_dim) for heads in self.heads[1:])
 
-    def angles(self) -> Arguments:
-        """The positions, and the tables of cosines and sines."""
+    def angles(self, whole: bool = False) -> Arguments:
+        """The positions, and the tables of cosines and sines.
+
+        With `whole` numbers in the tables, a fused multiply-add changes no bit of a turned key.
+        """
         frequencies = rope_frequencies(self.config.head_dim, self.config.rope)
         tables = [table.to(self.device) for table in rope_tables(frequencies, max(self.keys))]
+        tables = [table.round() if whole else table for table in tables]
         return self.ints([position for _, position in self.places]), *tables
 
     @cached_property

@@ -71,7 +71,7 @@ def test_the_catalogue_reaches_every_kernel_that_the_package_launches(monkeypatc
 def test_every_op_of_the_simd_back_end_has_inputs():
     from llm_from_scratch.kernels.simd import backend
 
-    assert backend.kernels().keys() - OP_INPUTS.keys() == {"pack", "use_threads"}
+    assert backend.kernels().keys() - OP_INPUTS.keys() == {"pack", "pack_bfloat16", "use_threads"}
 
 
 def test_the_timings_have_the_shape_of_the_1b(tmp_path):

@@ -40,7 +40,8 @@ def test_both_writers_store_the_references_bytes(kv_heads, head_dim, dtype):
     q, k, v = (randn(5, heads, head_dim, dtype=dtype) for heads in (6, kv_heads, kv_heads))
     k[0], v[1] = 0, torch.arange(head_dim) - 9.5  # every code of that head is a tie
     v[1, :, -1], v[2] = 127, v[2] * 1e-38
-    slots, angles = ints([11, 0, 7, 4, 5]), (ints([0, 8, 3, 1, 2]), *rope_tables(head_dim, 9))
+    tables = map(torch.round, rope_tables(head_dim, 9))  # so that fused multiply-adds change no bit
+    slots, angles = ints([11, 0, 7, 4, 5]), (ints([0, 8, 3, 1, 2]), *tables)
     ours, theirs = int8_caches(kv_heads, head_dim), int8_caches(kv_heads, head_dim)
     int8_write_cache(k, v, *ours, slots)
     reference.write_cache(k, v, *theirs, slots)

@@ -42,8 +42,9 @@ BFLOAT = _BFloat()
 
 def portable(b: Any, sums: Any, weights: Any, x: Any) -> Any:
     """Slower than float32. It spells out what the other forms do, in x86's order."""
-    for half in (lambda v: b.and_(v, INTS(0xFFFF0000))), (lambda v: b.shl(v, INTS(16))):
-        first, second = (b.bitcast(half(b.bitcast(v, INTS)), FLOATS) for v in (weights, x))
+    for shift in 0, 16:
+        halves = (b.shl(b.bitcast(v, INTS), INTS(shift)) for v in (weights, x))
+        first, second = (b.bitcast(b.and_(half, INTS(0xFFFF0000)), FLOATS) for half in halves)
         sums = b.fadd(sums, b.fmul(first, second, flags=FUSE), flags=FUSE)
     return sums
 
