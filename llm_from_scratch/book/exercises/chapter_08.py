@@ -36,8 +36,10 @@ def fixed_gate(gated: Callable[..., Any]) -> None:
     }
     for width, fault in faults.items():
         gate, up = torch.randn(2, width), torch.randn(2, width)
-        expected = silu_mul(gate, up)
-        require(torch.allclose(trace(gated, gate, up).result, expected, atol=1e-4), fault)
+        traced = trace(gated, gate, up)
+        written = traced.written(traced.result)
+        require(written.all() or not written.any(), fault)  # reused memory may be right by chance
+        require(torch.allclose(traced.result, silu_mul(gate, up), atol=1e-4), fault)
     check_kernel(gated, silu_mul, gate, up)
 
 
