@@ -39,5 +39,6 @@ MOVED_SECTIONS = {
         "#tokenizers": "tokenizers.html",
         "#from-a-gguf-file": "tokenizers.html#from-a-gguf-file",
         "#chat-templates": "tokenizers.html#chat-templates",
+        "#adding-a-family": "contributing.html#a-family",
     },
 }
