@@ -10,6 +10,7 @@ from typing import Any
 from llm_from_scratch.chat.calls import ID_LENGTH, ToolCall
 from llm_from_scratch.chat.formats.lfm2 import Lfm2
 from llm_from_scratch.chat.formats.mistral import ID, Mistral
+from llm_from_scratch.chat.formats.phi import Phi
 from llm_from_scratch.chat.formats.qwen import Qwen
 from llm_from_scratch.chat.markers import Markers
 from llm_from_scratch.chat.template import Template
@@ -26,6 +27,7 @@ INSTRUCTIONS = """You can call these tools, each described by one line of JSON:
 To call one, write its name and its arguments like this:
 {example}
 Its result will come in the next turn. If you need no tool, just answer."""
+PHI_SYSTEM = "You are a helpful assistant with some tools."  # as in Phi-4-mini's model card
 
 
 def checked_turns(messages: Sequence[Mapping[str, Any]], markers: Markers) -> list[Turn]:
@@ -65,22 +67,24 @@ def _checked_calls(calls: object, index: int) -> list[Turn]:
 
 def lay_out(turns: list[Turn], tools: Sequence[Tool] | None, template: Template) -> list[Turn]:
     """The turns, with whatever the template would drop or refuse put in a form that it takes."""
-    writer = Lfm2 if isinstance(template.format, Lfm2) else Qwen
+    writer = type(template.format) if isinstance(template.format, Lfm2 | Phi) else Qwen
     if isinstance(template.format, Mistral):
         turns = list(_with_short_ids(turns))
     if not template.writes_calls:
         turns = [_with_calls_as_text(turn, writer) for turn in turns]
     elif not template.writes_several_calls:
         turns = _one_call_a_turn(turns)
+    if not (template.writes_results and template.writes_data):
+        turns = [_with_data_as_text(turn) for turn in turns]
     if not template.writes_results:
         turns = _with_results_as_text(turns)
-    if tools and not template.lists_tools:
-        listed = "\n".join(_as_json(tool["function"]) for tool in tools)
-        example = writer.write([("tool_name", {"argument_name": "value"})])
-        turns = _with_instructions(
-            turns, INSTRUCTIONS.format(tools=listed, example=example), template
-        )
-    return turns
+    if not tools or template.lists_tools:
+        return turns
+    if template.lists_system_tools:
+        return _with_system_tools(turns, tools)
+    listed = "\n".join(_as_json(tool["function"]) for tool in tools)
+    example = writer.write([("tool_name", {"argument_name": "value"})])
+    return _with_instructions(turns, INSTRUCTIONS.format(tools=listed, example=example), template)
 
 
 def _with_short_ids(turns: list[Turn]) -> Iterator[Turn]:
@@ -102,7 +106,7 @@ def _with_short_ids(turns: list[Turn]) -> Iterator[Turn]:
             yield turn
 
 
-def _with_calls_as_text(turn: Turn, writer: type[Lfm2 | Qwen]) -> Turn:
+def _with_calls_as_text(turn: Turn, writer: type[Lfm2 | Phi | Qwen]) -> Turn:
     if "tool_calls" not in turn:
         return turn
     functions = [call["function"] for call in with_parsed_arguments(turn)["tool_calls"]]
@@ -132,15 +136,19 @@ def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     return laid
 
 
+def _with_data_as_text(turn: Turn) -> Turn:
+    """Only a result's content can be other than text. Qwen3's template would quietly drop it."""
+    content = turn["content"]
+    return turn if isinstance(content, str) else turn | {"content": _as_json(content)}
+
+
 def _with_results_as_text(turns: list[Turn]) -> list[Turn]:
     """Results become the user's, in one turn: many templates want the two roles to alternate."""
     laid: list[Turn] = []
     after_result = False
     for turn in turns:
         if is_result := turn["role"] == "tool":
-            result = (
-                turn["content"] if isinstance(turn["content"], str) else _as_json(turn["content"])
-            )
+            result = turn["content"]
             text = f"{as_token('<tool_response>')}\n{result}\n{as_token('</tool_response>')}"
             turn = {"role": "user", "content": text}
         if after_result and turn["role"] == "user":
@@ -148,6 +156,12 @@ def _with_results_as_text(turns: list[Turn]) -> list[Turn]:
         laid.append(turn)
         after_result = is_result
     return laid
+
+
+def _with_system_tools(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
+    if turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": PHI_SYSTEM}, *turns]
+    return [turns[0] | {"tools": _as_json([tool["function"] for tool in tools])}, *turns[1:]]
 
 
 def _with_instructions(turns: list[Turn], text: str, template: Template) -> list[Turn]:

@@ -8,12 +8,13 @@ from llm_from_scratch.chat.formats.format import Format
 from llm_from_scratch.chat.formats.lfm2 import Lfm2
 from llm_from_scratch.chat.formats.llama import Llama
 from llm_from_scratch.chat.formats.mistral import Mistral, NamedMistral
+from llm_from_scratch.chat.formats.phi import Phi
 from llm_from_scratch.chat.formats.qwen import Qwen
 from llm_from_scratch.chat.formats.qwen_xml import QwenXml
 from llm_from_scratch.chat.markers import Markers
 from llm_from_scratch.core.errors import LLMError
 
-FORMATS: tuple[type[Format], ...] = (NamedMistral, Mistral, Lfm2, QwenXml, Qwen, Llama)
+FORMATS: tuple[type[Format], ...] = (NamedMistral, Mistral, Lfm2, Phi, QwenXml, Qwen, Llama)
 
 # Each of these has a word that no template would write of itself.
 ARGUMENT = {"type": "string", "description": "Any text."}
@@ -23,7 +24,8 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 SYSTEM, USER = {"role": "system", "content": "bandicoot"}, {"role": "user", "content": "Hi"}
 CALLED = {"name": "called", "arguments": {"text": "capybara"}}
 CALL = {"id": "123456789", "type": "function", "function": CALLED}
-RESULT = {"role": "tool", "tool_call_id": "123456789", "name": "called", "content": "dugong"}
+RESULT = {"role": "tool", "tool_call_id": "123456789", "name": "called"}
+DATA = ({"found": 271828}, [{"found": 271828}], 271828)  # results that are not text
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,11 @@ class Template:
 
     format: Format
     lists_tools: bool
+    lists_system_tools: bool  # those in the system message's own "tools", as JSON text
     writes_calls: bool
     writes_several_calls: bool  # in one turn
     writes_results: bool
+    writes_data: bool  # a result that is not text
     has_system_turn: bool
 
     @classmethod
@@ -47,22 +51,26 @@ class Template:
             except LLMError:
                 return ""
 
-        def exchange(calls: int, **options: Any) -> str:
+        def exchange(calls: int, result: Any = "dugong", **options: Any) -> str:
             turn = {"role": "assistant", "tool_calls": [CALL] * calls}
-            return render(USER, turn, *[RESULT] * calls, **options)
+            return render(USER, turn, *[RESULT | {"content": result}] * calls, **options)
 
         own = _own_format(markers, exchange(1, tools=TOOLS) or render(USER, tools=TOOLS))
         lists_tools = own is not None and "aardvark" in render(USER, tools=TOOLS)
+        in_system = own is Phi and "aardvark" in render(SYSTEM | {"tools": "aardvark"}, USER)
+        knows_tools = lists_tools or in_system
         # A template's own layout is no use if it would teach the model calls that we cannot read.
-        written = exchange(1) if lists_tools or not with_tools else ""
+        written = exchange(1) if knows_tools or not with_tools else ""
         writes_calls = "capybara" in written
         return cls(
-            format=(own if own and (lists_tools or own is Lfm2) else Qwen)(markers),
+            format=(own if own and (knows_tools or own is Lfm2) else Qwen)(markers),
             lists_tools=lists_tools,
+            lists_system_tools=in_system,
             writes_calls=writes_calls,
             writes_several_calls=exchange(2).count("capybara") > 1,
             # Many templates print any role, though their model has never seen "tool".
-            writes_results="dugong" in written and (lists_tools or writes_calls),
+            writes_results="dugong" in written and (knows_tools or writes_calls),
+            writes_data=all("271828" in exchange(1, data) for data in DATA),
             has_system_turn="bandicoot" in render(SYSTEM, USER, tools=None),
         )
 
@@ -72,5 +80,6 @@ def _own_format(markers: Markers, written: str) -> type[Format] | None:
     for format in possible:
         if re.search(format.signature, written):
             return format
-    # LFM2's first templates never write a call, so there only the vocabulary tells.
-    return Lfm2 if Lfm2 in possible and "capybara" not in written else None
+    # Phi-4-mini's template and LFM2's first ones never write a call, so only the vocabulary tells.
+    silent = (format for format in possible if format in (Lfm2, Phi))
+    return None if "capybara" in written else next(silent, None)

@@ -7,6 +7,7 @@ SPELLINGS = (
     *("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|python_tag|>"),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
     *("[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CONTENT]"),
+    *("<|tool|>", "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", "<|tool_response|>"),
     *(f"<|tool_{x}_{end}|>" for x in ("call", "list", "response") for end in ("start", "end")),
     *(spelling for pair in REASONING for spelling in pair),
 )

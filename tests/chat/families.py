@@ -1,8 +1,9 @@
 """A stand-in for each way of calling tools: a small vocabulary with the family's markers, and a
-template that was written here to behave as the family's does."""
+template that was written here to behave as the family's does. Phi's is the published one."""
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
@@ -55,6 +56,10 @@ LFM2 = r"""
 {%- endif %}""" + CHATML  # fmt: skip
 
 
+def published(name):
+    return (Path(__file__).parent / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
 def as_json(name, arguments, key="arguments"):
     return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
 
@@ -80,6 +85,10 @@ def lfm2(calls):
     return f"<|tool_call_start|>[{', '.join(each)}]<|tool_call_end|>"
 
 
+def phi(calls):
+    return f"<|tool_call|>[{', '.join(as_json(*call) for call in calls)}]<|/tool_call|>"
+
+
 @dataclass(frozen=True)
 class Family:
     template: str
@@ -94,6 +103,8 @@ MISTRALS += " [/TOOL_RESULTS]"
 LLAMAS = "<|eot_id|> <|begin_of_text|> <|start_header_id|> <|end_header_id|> <|python_tag|>"
 QWENS = "<tool_call> </tool_call> <tool_response> </tool_response> <think> </think>"
 LFM2S = "<|tool_call_start|> <|tool_call_end|> <|tool_list_start|> <|tool_list_end|>"
+PHI_TURNS = "<|end|> <|endoftext|> <|system|> <|user|> <|assistant|>"
+PHIS = "<|tool|> <|/tool|> <|tool_call|> <|/tool_call|> <|tool_response|>"
 FAMILIES = {
     "qwen": Family(QWEN, qwen, TURNS, QWENS),
     "untokenised": Family(QWEN, qwen, TURNS),  # a fine-tune that added no tokens
@@ -104,6 +115,7 @@ FAMILIES = {
         MISTRAL.replace("}CALL{", "}" + NAMED + "{"), named_mistral, MISTRALS + " [CALL_ID] [ARGS]"
     ),
     "lfm2": Family(LFM2, lfm2, f"{TURNS} {LFM2S}"),
+    "phi": Family(published("phi4_mini"), phi, PHI_TURNS, PHIS),
 }
 
 

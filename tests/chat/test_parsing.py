@@ -153,7 +153,7 @@ def test_a_marker_inside_a_string_is_its_spelling(chats, name):
     assert (reply.text, loaded(reply.calls)) == ("", calls)
 
 
-@pytest.mark.parametrize("name", ["qwen", "mistral", "named_mistral", "lfm2", "llama"])
+@pytest.mark.parametrize("name", ["qwen", "mistral", "named_mistral", "lfm2", "llama", "phi"])
 def test_text_that_spells_a_markers_token_opens_nothing(chats, name):
     tokenizer = chats[name].markers.tokenizer
     written = ("<|python_tag|>" if name == "llama" else "") + FAMILIES[name].write(CALLS)
@@ -192,6 +192,7 @@ def test_llamas_other_json_stays_text(chats, written):
         ("plain", '<tool_call>{"name": "add", "arguments": {}}\n</tool_', {}),
         ("mistral", '[TOOL_CALLS] [{"name": "add", "arguments": {}, "id": "abcdefghi"}]', {}),
         ("named_mistral", '[TOOL_CALLS]add[CALL_ID]abcdefghi[ARGS]{"a": 1}', {"a": 1}),
+        ("phi", '<|tool_call|>{"name": "add", "arguments": {}}<|/tool_call|>', {}),
         ("lfm2", "<|tool_call_start|>[add( a = (1., +2, true,), ),]", {"a": [1.0, 2, True]}),
         ("lfm2", '<|tool_call_start|>add(a="""1\n"\\d\\x41""")', {"a": '1\n"\\dA'}),
         ("lfm2", r"<|tool_call_start|>add(a='\012\0\1018', b=(1,))", {"a": "\n\0A8", "b": [1]}),
