@@ -27,23 +27,33 @@ from tests.standins import (
     HAS_TRITON,
     Oracle,
     edited_copy,
-    longrope,
     random_prompt,
 )
 
 NAMES = ["smollm3", "phi3", "gemma3"]
 PROMPT = random_prompt(30)
 
-# The published models' settings, and their parameters. Phi-4-mini's factors are stand-ins.
+# The published models' settings, and their parameters. The rest is as transformers assumes.
 SMOLLM3_3B = {
     "model_type": "smollm3",
     "eos_token_id": 128012,
+    "layer_types": ["full_attention"] * 36,
     "max_position_embeddings": 65536,
+    "max_window_layers": 28,
     "no_rope_layers": [1, 1, 1, 0] * 9,
+    "rope_scaling": None,
     "rope_theta": 5e6,
     "sliding_window": None,
     "use_sliding_window": False,
 }
+PHI_LONG_FACTORS = [
+    1, 1.118320672, 1.250641126, 1.398617824, 1.564103225, 1.74916897, 1.956131817, 2.187582649,
+    2.446418898, 2.735880826, 3.059592084, 3.421605075, 3.826451687, 4.279200023, 4.785517845,
+    5.351743533, 5.984965424, 6.693110555, 7.485043894, 8.370679318, 9.36110372, 10.4687158,
+    11.70738129, 13.09260651, 14.64173252, 16.37415215, 18.31155283, 20.47818807, 22.90118105,
+    25.61086418, 28.64115884, 32.03, 32.1, 32.13, 32.23, 32.6, 32.61, 32.64, 32.66, 32.7, 32.71,
+    32.93, 32.97, 33.28, 33.49, 33.5, 44.16, 47.77,
+]  # fmt: skip
 PHI_4_MINI = {
     "model_type": "phi3",
     "eos_token_id": 199999,
@@ -52,7 +62,11 @@ PHI_4_MINI = {
     "num_key_value_heads": 8,
     "original_max_position_embeddings": 4096,
     "partial_rotary_factor": 0.75,
-    "rope_scaling": {"type": "longrope"} | {k: v for k, v in longrope(48).items() if "_f" in k},
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0] * 48,
+        "long_factor": PHI_LONG_FACTORS,
+    },
     "sliding_window": 262144,
     "tie_word_embeddings": True,
     "vocab_size": 200064,
