@@ -67,6 +67,25 @@ def their_logits(file, ids):
         return torch.tensor(model.scores[: len(ids)])
 
 
+def assert_greedy_but_for_rounding(file, prompt, reply):
+    """Both engines round activations to 8 bits, so either may break a near tie the wrong way.
+
+    Without that rounding, a token of the reply may trail the best one only by as much as
+    llama.cpp's rounding moves the gap between the best two, somewhere along the same reply.
+    """
+    ids, first = prompt + reply[:-1], len(prompt) - 1
+    with LLM(file, backend="reference", dtype="float32", max_model_len=512) as llm:
+        unrounded = llm.logits(ids)[first:]
+    best, tokens = unrounded.topk(2)
+    theirs = their_logits(file, ids)[first:].gather(1, tokens)
+    near_tie = (theirs.diff() - best.diff()).abs().max()
+
+    def lag(reply):
+        return (best[:, :1] - unrounded.gather(1, torch.tensor(reply)[:, None])).max()
+
+    assert lag(reply) <= near_tie < lag(reply[1:] + reply[:1])  # a reply out of step would fail
+
+
 @pytest.mark.parametrize("model", ["smol", "llama3"])
 def test_llama_cpp_gets_transformers_logits_from_our_file(request, model):
     files = request.getfixturevalue(model)
@@ -123,11 +142,8 @@ def test_smollm2_answers_and_loses_no_more_than_in_llama_cpp(smol, type):
         ours = divergence(smol.exact, llm.logits(smol.ids))
     theirs = divergence(smol.exact, their_logits(smol.of(type), smol.ids))
     print(f"\n{type}: KL {ours:.5f}, llama.cpp {theirs:.5f}, ratio {ours / theirs:.3f}")
-    if type in RAMBLING:  # then llama.cpp must find the same reply likely
-        logits = their_logits(smol.of(type), reply.prompt_token_ids + reply.token_ids[:-1])
-        likeliest = logits[-len(reply.token_ids) :].topk(5).indices  # near ties, as below
-        assert likeliest.eq(torch.tensor(reply.token_ids)[:, None]).any(dim=1).all()
-    else:
+    assert_greedy_but_for_rounding(smol.of(type), reply.prompt_token_ids, reply.token_ids)
+    if type not in RAMBLING:
         assert "Paris" in reply.text
         assert reply.finish_reason == "stop"
     assert len(smol.ids) == 512
@@ -146,9 +162,6 @@ def test_the_llama_3_stand_in_generates_from_each_type(llama3, type):
         assert llm.tokenizer.encode(TEXT)[:128] == ids
         [output] = llm.generate([ids], SamplingParams(temperature=0, max_tokens=16))
         ours = divergence(llama3.exact[:128], llm.logits(ids))
-    theirs = their_logits(file, ids + output.token_ids[:-1])
-    assert ours <= 1.1 * divergence(llama3.exact[:128], theirs[:128])
-    # Random weights make near ties, which the two engines' roundings may break differently.
-    likeliest = theirs[127:].topk(5).indices.tolist()
-    assert all(token in top for token, top in zip(output.token_ids, likeliest, strict=True))
+    assert ours <= 1.1 * divergence(llama3.exact[:128], their_logits(file, ids))
+    assert_greedy_but_for_rounding(file, ids, output.token_ids)
     assert len(set(output.token_ids)) > 8
