@@ -215,12 +215,13 @@ def test_ranks_share_every_expert(tmp_path, name, type):
 
 
 @SLOW
-def test_it_works_with_gpu_layers_and_in_cuda_graphs(standin, oracle):
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "lfm2_moe"])
+def test_it_works_with_gpu_layers_and_in_cuda_graphs(standin, oracle, name):
     pytest.importorskip("triton")
     from tests.simulated_cuda import simulated_cuda
     from tests.simulated_cuda.test_engine import assert_both_kinds_captured
 
-    folder, judge = standin("qwen3_moe"), oracle("qwen3_moe")
+    folder, judge = standin(name), oracle(name)
     with simulated_cuda(compute=True), LLM(folder, device="cuda", gpu_layers=1, **CROWDED) as llm:
         run_crowd(llm, judge)
         assert_both_kinds_captured(llm)

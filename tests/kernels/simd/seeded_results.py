@@ -52,6 +52,20 @@ def dense(dtype, pack=SIMD.pack):
         yield SIMD.linear(torch.randn(3, width), up)
 
 
+def experts():
+    """The last matrix is dense, since the activations before it are inexact."""
+    down = Weight.from_dense(torch.randn(3 * 41, ROWS) / ROWS)
+    for make in (
+        lambda: random_weight(BLOCK_FORMATS["Q4_K"], 3 * ROWS, WIDTH),
+        lambda: Weight.from_dense((torch.randn(3 * ROWS, WIDTH) / WIDTH**0.5).bfloat16()),
+    ):
+        matrices = [SIMD.pack(weight) for weight in (make(), make(), down)]
+        for tokens in TOKENS:
+            x, logits = coarse(tokens, WIDTH), torch.randn(tokens, 3)
+            routed = SIMD.route(logits, None, 2, tokens % 2 == 0, True, 1.0)
+            yield from (*routed, SIMD.mix_experts(x, *routed, *matrices, torch.randn(tokens, 41)))
+
+
 def attention(dtype):
     for head_dim in 24, 64:
         values = torch.randn(2, 40, 16, 2, head_dim)
@@ -69,6 +83,7 @@ def attention(dtype):
 def rows():
     x, y = torch.randn(2, 5, 111)
     yield from (SIMD.add(x, y), SIMD.silu_mul(9 * x, y), SIMD.rms_norm(x, y[0], 1e-5))
+    yield SIMD.gelu_mul(9 * x, y)
     q, k, v = strided_heads(5, 40, 6, 2, 2)
     angles, caches = (torch.arange(5), *rope_tables(torch.rand(20), 5)), torch.zeros(2, 1, 5, 2, 40)
     yield SIMD.rope(q, *angles)
@@ -108,6 +123,7 @@ CASES = {
     **{f"{dtype} product": partial(dense, dtype) for dtype in DTYPES},
     "product of pairs": partial(dense, torch.bfloat16, pack_pairs),
     **{f"{dtype} attention": partial(attention, dtype) for dtype in (*DTYPES, torch.int8)},
+    "experts": experts,
     "rows": rows,
     "sampling": sampling,
     "replay": replay,
