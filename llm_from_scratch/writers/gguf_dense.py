@@ -5,8 +5,15 @@ from gguf import MODEL_ARCH, GGUFWriter
 from llm_from_scratch.core.config import RopeConfig
 from llm_from_scratch.core.errors import LLMError
 from llm_from_scratch.families.config import FamilyConfig
+from llm_from_scratch.families.rope import extended, yarn_magnitude
 from llm_from_scratch.families.sublayers.attention import AttentionSpec
-from llm_from_scratch.writers.gguf_layout import Architecture, Source, Sources, joined
+from llm_from_scratch.writers.gguf_layout import (
+    Architecture,
+    Source,
+    Sources,
+    joined,
+    warn_of_llama_cpp,
+)
 
 
 def attentions(config: FamilyConfig) -> list[AttentionSpec]:
@@ -20,6 +27,9 @@ def gemma3_keys(writer: GGUFWriter, config: FamilyConfig) -> None:
     rope = local.rope or config.rope
     if rope != RopeConfig(rope.theta):
         raise LLMError("GGUF has no scaled RoPE for local layers. Use the safetensors model.")
+    wide = extended(config.rope)
+    if wide.scaling == "yarn" and wide.magnitude != yarn_magnitude(wide.factor):
+        warn_of_llama_cpp("applies YaRN's attention_factor to Gemma's local layers too")
     writer.add_sliding_window(local.window or 0)
     writer.add_rope_freq_base_swa(rope.theta)
     pattern = [bool(spec.window) for spec in specs]
@@ -43,7 +53,10 @@ def smollm3_keys(writer: GGUFWriter, config: FamilyConfig) -> None:
 
 
 def phi3_keys(writer: GGUFWriter, config: FamilyConfig) -> None:
-    writer.add_sliding_window(attentions(config)[0].window or 0)
+    window = attentions(config)[0].window or 0
+    if 0 < window < config.context_length:
+        warn_of_llama_cpp(f"ignores Phi-3's sliding window, which matters after {window:,} tokens")
+    writer.add_sliding_window(window)
 
 
 def phi3_tensors(config: FamilyConfig, sources: Sources) -> Sources:

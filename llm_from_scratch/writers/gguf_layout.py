@@ -1,5 +1,6 @@
 """What there is to say about how llama.cpp stores a family."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,6 +34,13 @@ def joined(*parts: Source) -> Source:
     """Matrices, one above the other."""
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
     return Source(shape, lambda: torch.cat([part.read() for part in parts]))
+
+
+def warn_of_llama_cpp(difference: str) -> None:
+    """For a setting that the file holds, and that this engine follows."""
+    logging.getLogger("llm_from_scratch").warning(
+        f"llama.cpp {difference}, so its answers from this GGUF file will not be the model's."
+    )
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from llm_from_scratch.families.rope import extended, turned_dimensions, yarn_mag
 from llm_from_scratch.families.sublayers.attention import AttentionSpec
 from llm_from_scratch.models import tensor_shapes
 from llm_from_scratch.writers.gguf_architectures import ARCHITECTURES
-from llm_from_scratch.writers.gguf_layout import Architecture, Source
+from llm_from_scratch.writers.gguf_layout import Architecture, Source, warn_of_llama_cpp
 from llm_from_scratch.writers.gguf_vocabulary import add_vocabulary
 from llm_from_scratch.writers.standin import GGUF_TAG, is_standin
 
@@ -41,6 +41,8 @@ def write_gguf(folder: str | Path, file: str | Path, type: str = "F16") -> Path:
     """
     wanted = _writable_type(type)
     checkpoint = open_checkpoint(folder)
+    if checkpoint.format == "GGUF":  # its tensors have been rearranged once
+        raise LLMError(f"{checkpoint.name} is a GGUF file already. Give a safetensors model.")
     checkpoint.require(tensor_shapes(checkpoint.config))
     architecture = _architecture(checkpoint.config)
     sources = list(_tensors(checkpoint, architecture))
@@ -147,6 +149,8 @@ def _add_rope(writer: gguf.GGUFWriter, config: FamilyConfig, architecture: Archi
     if rope.scaling == "yarn":
         if not rope.truncate:
             raise LLMError("GGUF has no key for YaRN's truncate=false. Use the safetensors model.")
+        if (rope.beta_fast, rope.beta_slow) != (32, 1):
+            warn_of_llama_cpp("takes YaRN's beta_fast and beta_slow to be 32 and 1")
         writer.add_rope_scaling_orig_ctx_len(rope.original_length)
         writer.add_rope_scaling_yarn_beta_fast(rope.beta_fast)
         writer.add_rope_scaling_yarn_beta_slow(rope.beta_slow)

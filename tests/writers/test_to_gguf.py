@@ -79,6 +79,13 @@ def test_an_unknown_way_to_split_text_is_refused(tiny, tmp_path):
         write_gguf(folder, tmp_path / "model.gguf")
 
 
+def test_a_gguf_file_is_not_written_again(standin, tmp_path):
+    """The heads of this one would be reordered a second time."""
+    file = write_gguf(standin("qwen3_5"), tmp_path / "first.gguf")
+    with pytest.raises(LLMError, match="is a GGUF file already"):
+        write_gguf(file, tmp_path / "second.gguf")
+
+
 def test_an_interrupted_write_leaves_nothing(tiny, tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
