@@ -14,7 +14,7 @@ from llm_from_scratch.checkpoint import open_checkpoint
 from llm_from_scratch.checkpoint.generation_config import read_end_ids
 from llm_from_scratch.checkpoint.model_config import read_model_config
 from llm_from_scratch.cli.inspect import describe, rows
-from llm_from_scratch.families import FAMILIES
+from llm_from_scratch.families import FAMILIES, phi3
 from llm_from_scratch.families.sublayers import attention, sandwich, scale
 from llm_from_scratch.models import tensor_shapes
 from llm_from_scratch.writers import standin as presets
@@ -161,6 +161,7 @@ def test_so_are_mistakes_in_the_code(standin, oracle):
 
     spec, ops = attention.AttentionSpec, load_ops("reference")
     assert planted("phi3", spec, "row_orders", lambda *_: {}) > 0.1
+    assert planted("phi3", phi3, "GATE_AND_UP", phi3.GATE_AND_UP[::-1]) > 0.1
     assert planted("gemma3", spec, "rotary", lambda _, read: read.loader.rotary) > 0.1
     assert planted("gemma3", scale.Scale, "__call__", lambda _, ops, x, *rest: x) > 0.1
     no_norm = lambda _, ops, *arguments: ops.project_add(*arguments)  # noqa: E731
@@ -186,8 +187,10 @@ def test_it_is_replayed_and_verifies_drafts_in_a_crowd(standin, oracle, name):
     with LLM(standin(name), backend="simd", speculative_config=speculative, **CROWDED) as llm:
         always_draft(llm)
         completions = llm.generate(prompts, greedy(12))
+        assert llm.engine.scheduler.preemptions > 0
     for completion in completions:
         oracle(name).assert_greedy(completion)
+    assert max(completion.cached_tokens for completion in completions) >= 9
     drafted = sum(completion.drafted_tokens for completion in completions)
     assert 0 < sum(completion.accepted_tokens for completion in completions) < drafted
 

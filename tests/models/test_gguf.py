@@ -1,5 +1,7 @@
 """Stand-ins as GGUF files, against transformers on the weights that the gguf package decodes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,7 +11,8 @@ from llm_from_scratch.models import choose_placement
 from llm_from_scratch.quantised import BLOCK_FORMATS
 from tests.blocks import random_weight
 from tests.checkpoint.gguf.forge import TENSORS, Forge
-from tests.standins import SHAPES, Oracle, random_prompt, write_standin
+from tests.crowds import assert_crowd_matches
+from tests.standins import HAS_TRITON, SHAPES, Oracle, random_prompt, write_standin
 
 gguf = pytest.importorskip("gguf")
 TYPES = gguf.GGMLQuantizationType
@@ -112,6 +115,41 @@ def test_mixed_types_give_the_logits_of_their_weights(wide, tmp_path, mixture, b
     file = write_mixture(tmp_path / "a.gguf", wide.model, MIXTURES[mixture])
     logits = LLM(file, backend=backend, dtype="float32").logits(PROMPT)
     assert relative_error(logits, wide.logits(PROMPT)) < allowed
+
+
+@pytest.mark.parametrize(
+    "backend", ["reference", *([pytest.param("triton", marks=pytest.mark.slow)] * HAS_TRITON)]
+)
+def test_few_bits_and_tables_match_in_a_crowd_with_drafts(wide, tmp_path, backend):
+    file = write_mixture(tmp_path / "a.gguf", wide.model, MIXTURES["few bits and tables"])
+    assert_crowd_matches(file, wide, backend)
+
+
+UNREAD = {
+    "Q4_1": slice(2, 4),  # the shift
+    "Q5_1": slice(4, 8),  # the fifth bits
+    "Q2_K": slice(82, 84),  # the unit of the minimums
+    "Q3_K": slice(104, 108),  # the top bits of the scales
+    "IQ4_XS": slice(2, 4),  # the same
+}
+
+
+@pytest.mark.parametrize("name", [*UNREAD, "IQ4_NL"])
+def test_a_field_or_a_table_that_a_decoder_ignored_would_be_caught(
+    wide, tmp_path, monkeypatch, name
+):
+    def decode(blocks):
+        if name == "IQ4_NL":
+            return BLOCK_FORMATS["Q4_0"].decode(blocks) * 16  # evenly spaced, over the same range
+        blocks = blocks.clone()
+        blocks[:, UNREAD[name]] = 0
+        return right.decode(blocks)
+
+    right = BLOCK_FORMATS[name]
+    file = write_mixture(tmp_path / "a.gguf", wide.model, MIXTURES["few bits and tables"])
+    monkeypatch.setitem(BLOCK_FORMATS, name, replace(right, decode=decode))
+    logits = LLM(file, backend="reference", dtype="float32").logits(PROMPT)
+    assert relative_error(logits, wide.logits(PROMPT)) > 0.025
 
 
 def test_a_wrong_row_order_would_be_caught(wide, tmp_path):

@@ -36,6 +36,9 @@ class Device:
             known = request.token_ids + [self.newest.get(request)] * (chunk.token_ids == [-1])
             text = tuple(known[: chunk.start + 1] + chunk.token_ids[1:])
             texts.append(text)
+            if unscored := request.unscored:
+                assert chunk.start <= unscored.start
+                request.prompt_logprobs += [{}] * (min(chunk.end, unscored.stop) - unscored.start)
             if self.limits.state_slots and chunk.start:
                 assert self.states[request.states[chunk.start]] == text[: chunk.start]
         for chunk, text in zip(chunks, texts, strict=True):
@@ -96,8 +99,12 @@ def test_every_request_ends_having_read_only_its_own_past_and_nothing_leaks(seed
             earlier = rng.choice(requests).token_ids if requests else []
             prompt = earlier[: rng.randint(0, 35)] + rng.choices([1, 2], k=rng.randint(1, 8))
             ends = len(prompt) + rng.randint(1, 12), frozenset([END])
-            requests.append(Generation(prompt, *ends, SamplingParams(), None))
-            scheduler.add(requests[-1])
+            params = SamplingParams(prompt_logprobs=rng.choice([None, None, None, 0]))
+            for _ in range(min(rng.choice([1, 1, 1, 3]), 10 - len(requests))):  # as with n=3
+                requests.append(Generation(list(prompt), *ends, params, None))
+                scheduler.add(requests[-1])
+        if rng.random() < 0.005:
+            scheduler.forget_prefixes()
         if requests and rng.random() < 0.02:
             scheduler.finish(rng.choice(requests), "abort")
         chunks = scheduler.schedule()
@@ -114,6 +121,7 @@ def test_every_request_ends_having_read_only_its_own_past_and_nothing_leaks(seed
     for request in requests:
         ids, start = request.token_ids, request.prompt_len
         assert ids[start:] == [predict(tuple(ids[:end])) for end in range(start, len(ids))]
+        assert request.finish_reason == "abort" or not request.unscored
     for pool in scheduler.pool, *scheduler.side_pools:
         assert not any(pool.holders)
         assert pool.num_free == len(pool.holders)

@@ -21,6 +21,7 @@ from llm_from_scratch.kernels import reference
 from llm_from_scratch.kernels.ops import Ops, load_ops
 from llm_from_scratch.kernels.triton.apply_mask import apply_mask
 from llm_from_scratch.kernels.triton.fused_sample import fused_sample
+from llm_from_scratch.kernels.triton.grouped_project import grouped_project, sort_pairs
 from llm_from_scratch.kernels.triton.planes import pack
 from llm_from_scratch.kernels.triton.quantised_cublas import unpacked_project
 from llm_from_scratch.kernels.triton.sample import sample
@@ -185,6 +186,49 @@ def test_unpacked_rows(memory):
     data = memory.view(torch.uint8).as_strided(near.data.shape, (STRIDE, 1), 2**32 + 4096)
     x, weight = randn(2, 64, dtype=HALF), replace(near, data=data.copy_(near.data))
     assert_matches(unpacked_project(x, weight), Ops().project(x, near), atol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_experts(tokens, memory):
+    """Three experts of one row each."""
+    rows, chosen = far_rows(memory).div_(4), ints([[2, 0], [1, 2], [0, 1]])[:tokens]
+    x, weight = rows[-tokens:], Weight.from_dense(rows)
+    plain = (x.float() @ rows.float().T).gather(1, chosen.long()).view(-1, 1)
+    actual = grouped_project(x, weight, sort_pairs(chosen, 3), gate=weight)
+    assert_matches(actual, reference.silu_mul(plain, plain).to(HALF), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["route", "gelu_mul", "sigmoid_mul", "gated_norm"])
+def test_gates(name, memory):
+    x = far_rows(memory, 2, 32)
+    inputs = {
+        "route": (x.flatten(1), None, 2, False, True, 1.0),
+        "gelu_mul": (x.flatten(1), x.flatten(1)),
+        "sigmoid_mul": (x, x),
+        "gated_norm": (x, x, x[0, 0], 1e-5),
+    }[name]
+    actual, expected = (getattr(ops, name)(*inputs) for ops in (load_ops("triton"), reference))
+    torch.testing.assert_close(actual, expected, rtol=2 * torch.finfo(HALF).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["causal_conv", "delta_rule"])
+def test_recurrent_states(name, memory):
+    """A state is float32, so its slots take the whole allocation to pass 2^31 elements."""
+    x, each = far_rows(memory, 2, 32), -randn(2, dtype=HALF).abs()
+    inputs, shape = {
+        "causal_conv": ((x.flatten(1), randn(3, 64, dtype=HALF)), (2, 64)),
+        "delta_rule": ((x, x, x, x[:, 0, :2], x[:, 1, :2], each, each), (2, 32, 32)),
+    }[name]
+    floats = memory.view(torch.float32).as_strided((2**31 + 2**19,), (1,), 0)
+    far, near = floats.view(-1, *shape), randn(2, *shape).contiguous()
+    far[-2:] = near
+
+    def run(ops, state):
+        slots = ints([len(state) - 2]), ints([-1, len(state) - 1, len(state) - 2])
+        return getattr(ops, name)(*inputs, state, *slots, ints([0, 3]))
+
+    assert_matches(run(load_ops("triton"), far), run(reference, near), roundings=2, atol=1e-4)
+    assert_matches(far[-2:], near, atol=1e-5)
 
 
 @pytest.mark.parametrize(("free_gib", "runs"), [(9, False), (11, True)])
