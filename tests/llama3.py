@@ -1,6 +1,6 @@
 """Llama 3's real vocabulary, from Meta's llama-models package, in the files that the Hub has.
 
-The chat template is a stand-in, written here to behave as Llama 3.2's does.
+The chat template is Llama 3.2's published one.
 """
 
 import json
@@ -10,33 +10,9 @@ from pathlib import Path
 import pytest
 from tokenizers import processors
 
-BOS, EOT = "<|begin_of_text|>", "<|eot_id|>"
+from tests.chat_templates import published
 
-CHAT_TEMPLATE = r"""
-{%- macro header(role) %}<|start_header_id|>{{ role }}<|end_header_id|>{{ "\n\n" }}{% endmacro %}
-{%- set today = date_string if date_string is defined else strftime_now("%d %b %Y") %}
-{%- set has_system = messages[0].role == "system" %}
-{{- bos_token + header("system") }}
-{%- if tools is not none %}{{ "Environment: ipython\n" }}{% endif %}
-{{- "Cutting Knowledge Date: December 2023\nToday Date: " + today + "\n\n" }}
-{%- for tool in tools or [] %}{{ tool | tojson(indent=4) + "\n\n" }}{% endfor %}
-{{- (messages[0].content | trim if has_system else "") + "<|eot_id|>" }}
-{%- for message in (messages[1:] if has_system else messages) %}
-    {%- if "tool_calls" in message %}
-        {%- if message.tool_calls | length != 1 %}
-            {{- raise_exception("A turn must make exactly one tool call.") }}
-        {%- endif %}
-        {%- set call = message.tool_calls[0].function %}
-        {{- header("assistant") + {"name": call.name, "parameters": call.arguments} | tojson }}
-    {%- elif message.role in ("tool", "ipython") %}
-        {{- header("ipython") + message.content | tojson }}
-    {%- else %}
-        {{- header(message.role) + message.content | trim }}
-    {%- endif %}
-    {{- "<|eot_id|>" }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ header("assistant") }}{% endif %}
-""".strip()
+BOS, EOT = "<|begin_of_text|>", "<|eot_id|>"
 
 
 def metas_tokenizer():
@@ -49,7 +25,7 @@ def write_llama3_tokenizer(folder):
     config = {
         "bos_token": BOS,
         "eos_token": EOT,
-        "chat_template": CHAT_TEMPLATE,
+        "chat_template": published("llama3_2"),
         "clean_up_tokenization_spaces": True,
         "model_input_names": ["input_ids", "attention_mask"],
         "model_max_length": 131072,

@@ -1,14 +1,13 @@
 """A stand-in for each way of calling tools: a small vocabulary with the family's markers, and a
-template that was written here to behave as the family's does. Phi's is the published one."""
+template that was written here to behave as the family's does. Llama's and Phi's are published."""
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from tests.llama3 import CHAT_TEMPLATE
+from tests.chat_templates import published
 
 CHATML = r"""
 {%- for m in messages %}{{ "<|im_start|>" + m.role + "\n" + m.content + "<|im_end|>\n" }}
@@ -54,10 +53,6 @@ LFM2 = r"""
     {{- "<|im_start|>system\n<|tool_list_start|>" + tools | tojson + "<|tool_list_end|>" }}
     {{- "<|im_end|>\n" }}
 {%- endif %}""" + CHATML  # fmt: skip
-
-
-def published(name):
-    return (Path(__file__).parent / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def as_json(name, arguments, key="arguments"):
@@ -109,7 +104,7 @@ FAMILIES = {
     "qwen": Family(QWEN, qwen, TURNS, QWENS),
     "untokenised": Family(QWEN, qwen, TURNS),  # a fine-tune that added no tokens
     "plain": Family(CHATML, qwen, TURNS),
-    "llama": Family(CHAT_TEMPLATE, llama, LLAMAS),
+    "llama": Family(published("llama3_2"), llama, LLAMAS),
     "mistral": Family(MISTRAL.replace("}CALL{", "}" + LISTED + "{"), mistral, MISTRALS),
     "named_mistral": Family(
         MISTRAL.replace("}CALL{", "}" + NAMED + "{"), named_mistral, MISTRALS + " [CALL_ID] [ARGS]"

@@ -13,7 +13,8 @@ import tokenizers
 import transformers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors, trainers
 
-from tests.chat.families import LFM2S, MISTRALS, PHI_TURNS, PHIS, QWENS, published
+from tests.chat.families import LFM2S, MISTRALS, PHI_TURNS, PHIS, QWENS
+from tests.chat_templates import published
 from tests.text.gguf_metadata import converted, with_keys
 from tests.text.test_gguf_llama_cpp import PHRASES
 
@@ -127,7 +128,7 @@ FAMILIES = {
 
 
 def write_published(folder, family, template=None):
-    """A family's tokenizer files, with its usual template or another of tests/chat/templates."""
+    """A family's tokenizer files, with its usual template or another published one."""
     own = FAMILIES[family]
     control, backend = own.control.split(), own.rules()
     if template == "mistral_7b_v0_3":  # Mixtral 8x22B has the tokens that it needs for tools
