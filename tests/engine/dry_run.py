@@ -9,9 +9,12 @@ from llm_from_scratch import SamplingParams, load_ops
 from llm_from_scratch.checkpoint import Checkpoint, TensorInfo
 from llm_from_scratch.compat.flags import ModelConfig
 from llm_from_scratch.core.engine.limits import Limits
-from llm_from_scratch.core.engine.scheduler import Scheduler
 from llm_from_scratch.engine.generation import Generation
+from llm_from_scratch.engine.pools.limits import PooledLimits
+from llm_from_scratch.engine.pools.scheduler import PooledScheduler
+from llm_from_scratch.engine.pools.sizes import count_slots
 from llm_from_scratch.engine.runner import Runner
+from llm_from_scratch.families.recurrence import slot_bytes
 from llm_from_scratch.models import Placement, load_model, tensor_shapes
 
 # Every layer makes the same launches, so one of them stands for all.
@@ -50,10 +53,12 @@ class DryRun:
         checkpoint = Shapes(shape, Path(), config, tensors, frozenset(), {})
         placement = Placement(torch.device("meta"), dtype, dtype, None)
         model = load_model(checkpoint, load_ops("triton", cublas=False), placement, 8192)
-        self.runner = Runner(model, LIMITS, (lambda step: (step, step())) if graphs else None)
+        slots = count_slots(LIMITS, guesses=0) if slot_bytes(config) else 0
+        limits = replace(PooledLimits.of(LIMITS), state_slots=slots)
+        self.runner = Runner(model, limits, (lambda step: (step, step())) if graphs else None)
         if graphs:
             self.runner.graphs.shapes = [s for s in self.runner.graphs.shapes if s.is_decode]
-        self.scheduler = Scheduler(replace(LIMITS, enable_prefix_caching=False))
+        self.scheduler = PooledScheduler(replace(limits, enable_prefix_caching=False))
 
     def add(self, prompt_len, max_tokens, **options):
         params = SamplingParams(**{"temperature": 0} | options).with_defaults({})

@@ -17,30 +17,32 @@ from tests.standins import random_prompt
 
 pytestmark = [needs_internals, pytest.mark.slow]
 
-SPILLING = ("sm_86", "sm_89", "sm_120")
-
 
 def traffic(run):
-    run.add(100, 3)
-    run.drain()
-    for length in range(1, 41):
-        run.add(length, 2)
-    run.drain()
+    """A long prompt, a chunk as short as a draft, a crowd of prompts, and their decode steps."""
+    for lengths in [100], [7], range(1, 41):
+        for length in lengths:
+            run.add(length, 3)
+        run.drain()
+
+
+def assert_steps_fit(keys, card, dtype, folder, monkeypatch):
+    """Every launch of a model's first two layers. Returns the kernels' names."""
+    (file := folder / "config.json").write_text(json.dumps(keys | {"num_hidden_layers": 2}))
+    monkeypatch.setitem(dry_run.FAMILY_SHAPES, "model", read_model_config(file))
+    report = lab.compile_report(traffic, dry_run.DryRun("model", dtype, layers=2), gpu=card)
+    for kernel in report:
+        assert kernel.spilled_bytes == 0, kernel
+        assert kernel.shared_bytes <= CARDS[card].shared_limit, kernel
+    return {kernel.name for kernel in report}
 
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_fits_the_card(tmp_path, monkeypatch, card):
-    keys = GEMMA_3_1B | {"num_hidden_layers": 2, "sliding_window_pattern": 2}
-    (file := tmp_path / "config.json").write_text(json.dumps(keys))
-    monkeypatch.setitem(dry_run.FAMILY_SHAPES, "gemma", read_model_config(file))
-    run = dry_run.DryRun("gemma", torch.float16 if card == "sm_75" else torch.bfloat16, layers=2)
-    report = lab.compile_report(traffic, run, gpu=card)
-    assert {"gelu_mul_kernel", "window_attention_kernel"} <= {kernel.name for kernel in report}
-    limit = CARDS[card].shared_limit
-    assert [k for k in report if k.shared_bytes > limit] == []
-    # A stated limit: a prompt's attention has tiles that were chosen for narrower heads.
-    known = {"paged_attention_kernel", "window_attention_kernel"} if card in SPILLING else set()
-    assert {k.name for k in report if k.spilled_bytes} == known
+    dtype = torch.float32 if card == "sm_75" else torch.bfloat16  # as dtype="auto" chooses
+    keys = GEMMA_3_1B | {"sliding_window_pattern": 2}
+    names = assert_steps_fit(keys, card, dtype, tmp_path, monkeypatch)
+    assert {"gelu_mul_kernel", "window_attention_kernel", "chunk_attention_kernel"} <= names
 
 
 @pytest.mark.parametrize("name", ["smollm3", "phi3", "gemma3"])

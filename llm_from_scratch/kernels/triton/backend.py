@@ -34,6 +34,7 @@ from llm_from_scratch.kernels.triton.quantised_project import (
 )
 from llm_from_scratch.kernels.triton.route import route
 from llm_from_scratch.kernels.triton.short_conv import short_conv
+from llm_from_scratch.kernels.triton.wide_heads import is_wide
 from llm_from_scratch.kernels.triton.window_attention import window_attention
 
 QUANTISED_FUSED: dict[str, Op] = {
@@ -80,6 +81,16 @@ def by_cache(floats: Op, int8: Op) -> Op:
     return op
 
 
+def by_width(narrow: Op, wide: Op) -> Op:
+    """An attention that takes its other form for heads that are too wide for the core's tiles."""
+
+    @wraps(narrow)
+    def op(q: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (wide if is_wide(q) else narrow)(q, *args, **kwargs)
+
+    return op
+
+
 def by_chunks(attention: Op, pdl: bool) -> Op:
     """A cached attention that leaves small batches of short chunks to `chunk_attention`."""
 
@@ -119,8 +130,8 @@ def kernels(cublas: bool = True, pdl: bool = False) -> dict[str, Op]:
         "lookup": by_format(dense.lookup, quantised_lookup),
         "project": by_format(dense.project, quantised),
     }
-    if pdl:
-        parts["paged_attention"] = dependent_attention
+    paged: Op = partial(dependent_attention, pdl=pdl)
+    parts["paged_attention"] = paged if pdl else by_width(dense.paged_attention, paged)
     ops = fuse(parts, {name: by_format(FUSED[name], QUANTISED_FUSED[name]) for name in FUSED}, pdl)
     int8: dict[str, Op] = {
         "write_cache": int8_write_cache,

@@ -15,7 +15,6 @@ from llm_from_scratch.core.kernels.triton.dependent_launch import supports_pdl, 
 from llm_from_scratch.core.kernels.triton.few_tokens import REGISTERS
 from llm_from_scratch.core.kernels.triton.heads import store_heads
 from llm_from_scratch.core.kernels.triton.online_softmax import (
-    attention_tiles,
     softmax_finish,
     softmax_start,
     softmax_step,
@@ -33,6 +32,7 @@ from llm_from_scratch.core.kernels.triton.split_attention import (
 from llm_from_scratch.kernels.triton.dependent_attention import dependent_combine_kernel
 from llm_from_scratch.kernels.triton.int8_attention import EVERY_KEY, int8_attention_kernel
 from llm_from_scratch.kernels.triton.int8_write_cache import require_int8
+from llm_from_scratch.kernels.triton.wide_heads import attention_tiles
 
 FEW_QUERIES = 16
 

@@ -10,15 +10,14 @@ from llm_from_scratch.core.kernels.triton.dependent_launch import supports_pdl, 
 from llm_from_scratch.core.kernels.triton.paged_attention import (
     paged_arguments,
     paged_attention_kernel,
-    plan_paged,
 )
 from llm_from_scratch.core.kernels.triton.split_attention import (
     combine_splits_kernel,
     plan_combine,
-    plan_split,
     should_split,
     split_attention_kernel,
 )
+from llm_from_scratch.kernels.triton.wide_heads import plan_paged, plan_split
 
 
 @triton.jit(do_not_specialize=["table_stride"])
@@ -92,9 +91,10 @@ def launch_attention(
 def dependent_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor,
     block_tables: Tensor, query_starts: Tensor, context_lens: Tensor, max_query_len: int,
+    pdl: bool = True,
 ) -> Tensor:  # fmt: skip
-    """`paged_attention`, whose launches start early on the cards that can."""
+    """`paged_attention`, whose launches with `pdl` start early on the cards that can."""
     return launch_attention(
         dependent_paged_kernel, dependent_split_kernel,
-        q, k_cache, v_cache, block_tables, query_starts, context_lens, max_query_len, pdl=True,
+        q, k_cache, v_cache, block_tables, query_starts, context_lens, max_query_len, pdl,
     )  # fmt: skip

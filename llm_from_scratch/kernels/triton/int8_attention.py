@@ -11,19 +11,15 @@ from llm_from_scratch.core.kernels.triton.online_softmax import (
     softmax_start,
     softmax_step,
 )
-from llm_from_scratch.core.kernels.triton.paged_attention import (
-    load_queries,
-    paged_arguments,
-    plan_paged,
-)
+from llm_from_scratch.core.kernels.triton.paged_attention import load_queries, paged_arguments
 from llm_from_scratch.core.kernels.triton.split_attention import (
     plan_combine,
-    plan_split,
     should_split,
     split_range,
 )
 from llm_from_scratch.kernels.triton.dependent_attention import dependent_combine_kernel
 from llm_from_scratch.kernels.triton.int8_write_cache import require_int8
+from llm_from_scratch.kernels.triton.wide_heads import plan_paged, plan_split
 
 EVERY_KEY = 2**30  # a window that hides nothing
 

@@ -7,7 +7,9 @@ pytest.importorskip("triton", reason="Triton exists only for Linux")
 
 from llm_from_scratch import LLM, lab, load_ops
 from llm_from_scratch.kernels.triton import _internals
+from llm_from_scratch.writers.standin_qwen3_5 import QWEN3_5_0_8B
 from tests.engine.test_compile import CARDS
+from tests.families.test_dense_gpu import assert_steps_fit
 from tests.kernels.triton.support import needs_internals
 from tests.kernels.triton.test_dependent_launch import MACHINE_CODE, waits_first
 from tests.simulated_cuda import simulated_cuda
@@ -38,21 +40,6 @@ def new_kernels(dtype, heads=16, tiled=False, pdl=False):
         ops.sigmoid_mul(empty(dtype, tokens, 10, 256)[:, 2:], empty(dtype, tokens, 8, 256))
 
 
-def attention_kernels(dtype):
-    """The 0.8B's heads of 256: in a prefill, in a draft's check and in a decode step."""
-    ops, cache = load_ops("triton"), empty(dtype, 4096, 16, 2, 256)
-    where = [empty(torch.int32, *shape) for shape in ((1, 512), (2,), (1,))]
-    angles = empty(torch.float32, 8192, 128)
-    for tokens in (2048, 16, 1):
-        q, k, each = (
-            empty(dtype, tokens, 8, 256),
-            empty(dtype, tokens, 2, 256),
-            empty(torch.int32, tokens),
-        )
-        ops.rope_write_cache(q, k, k, each, angles, angles, cache, cache, each)
-        ops.paged_attention(q, cache, cache, *where, tokens)
-
-
 def assert_fit(card, launch, *arguments):
     dtype = torch.float16 if card == "sm_75" else torch.bfloat16
     report = lab.compile_report(launch, dtype, *arguments, gpu=card)
@@ -77,12 +64,11 @@ def test_so_they_do_with_the_27bs_heads_in_ggufs_order(card):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
-def test_attention_with_heads_of_256_fits_in_shared_memory(card):
-    """Its tiles were chosen for narrower heads, so on some cards it spills a few registers."""
+def test_every_launch_of_the_08bs_steps_fits_the_card(card, tmp_path, monkeypatch):
     dtype = torch.float16 if card == "sm_75" else torch.bfloat16
-    report = lab.compile_report(attention_kernels, dtype, gpu=card)
-    assert {"paged_attention_kernel", "split_attention_kernel"} < {kernel.name for kernel in report}
-    assert all(kernel.shared_bytes <= CARDS[card].shared_limit for kernel in report)
+    keys = QWEN3_5_0_8B | {"full_attention_interval": 2}
+    names = assert_steps_fit(keys, card, dtype, tmp_path, monkeypatch)
+    assert {*NEW, "dependent_paged_kernel", "chunk_attention_kernel"} <= names
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ pytestmark = needs_internals
 CARDS = {f"sm_{gpu.architecture}": gpu for gpu in lab.GPUS.values()}
 # Experts, how many are chosen, the hidden size, and an expert's width.
 QWEN3_30B, MIXTRAL = (128, 8, 2048, 768), (8, 2, 4096, 14_336)
+ON_EVERY_CARD = "Q4_K", "Q2_K", "Q3_K", "Q4_1", "Q5_1", "IQ4_NL", "IQ4_XS"
 
 
 def layer(sizes, name, dtype, steps):
@@ -32,7 +33,8 @@ def layer(sizes, name, dtype, steps):
     up, down = weight(experts * width, hidden), weight(experts * hidden, width)
     for tokens in steps:
         x, bias = empty(tokens, hidden), empty(experts, dtype=torch.float32)
-        chosen, shares = ops.route(empty(tokens, experts), bias, top_k, tokens > 1, True, 1.0)
+        ops.route(empty(tokens, experts), bias, top_k, True, True, 1.0)  # as LFM2-MoE routes
+        chosen, shares = ops.route(empty(tokens, experts), None, top_k, False, True, 1.0)
         ops.mix_experts(x, chosen, shares, up, up, down, x)
 
 
@@ -44,8 +46,8 @@ def case(card, name, sizes=QWEN3_30B, steps=(1, 16, 2048), marks=pytest.mark.slo
     ("card", "name", "sizes", "steps"),
     [
         case("sm_90", "dense", MIXTRAL, (16,), marks=[]),
-        *(case(card, name) for card in CARDS for name in ("dense", "Q4_K")),
-        *(case("sm_86", name) for name in BLOCK_FORMATS if name != "Q4_K"),
+        *(case(card, name) for card in CARDS for name in ("dense", *ON_EVERY_CARD)),
+        *(case("sm_86", name) for name in BLOCK_FORMATS if name not in ON_EVERY_CARD),
         *(case("sm_80", name, MIXTRAL, (1,)) for name in ("dense", "Q6_K")),
     ],
 )
@@ -61,4 +63,6 @@ def test_the_kernels_fit_the_card_and_use_it_well(card, name, sizes, steps):
         has_dot = kernel.arguments["TILE_TOKENS"] > 1
         assert kernel.tensor_cores == (has_dot and card != "sm_75"), kernel
         if card != "sm_75" or not has_dot:
-            assert kernel.load_bits["weight_ptr"][1] == 128, kernel
+            # A thread loads 32 codes or more at once, and these two have planes of 2 bits.
+            least = 64 if name in ("Q2_K", "Q3_K") else 128
+            assert kernel.load_bits["weight_ptr"][1] >= least, kernel

@@ -16,6 +16,7 @@ from llm_from_scratch.quantised import BLOCK_FORMATS
 from llm_from_scratch.quantised.stack import Stack
 from tests.blocks import EACH_NAME
 from tests.kernels.triton.support import DEVICE, assert_matches, ints, needs_internals, randn
+from tests.kernels.triton.test_chunk_attention import CARDS
 from tests.standins import random_prompt, write_standin
 
 formats = pytest.mark.parametrize("name", EACH_NAME)
@@ -135,8 +136,8 @@ def test_a_product_unpacked_in_slices(scratch_rows, dtype, monkeypatch):
     assert_matches(unpacked_project(x, pack(stack)), expected, atol=1e-5)
 
 
-def absent_matrix(outputs, inputs):
-    row = pack(random_blocks("Q4_K", 1, inputs, torch.Generator()))
+def absent_matrix(outputs, inputs, name="Q4_K"):
+    row = pack(random_blocks(name, 1, inputs, torch.Generator()))
     data = torch.empty(outputs, row.data.shape[1], dtype=torch.uint8, device="meta")
     return Weight(data, (outputs, inputs), row.format)
 
@@ -169,6 +170,18 @@ def test_the_largest_matrix_is_unpacked_into_one_small_buffer_by_one_kernel():
     assert {buffer.untyped_storage().nbytes() for buffer in buffers} == {32 * 2**20}
     assert len({id(buffer._base) for buffer in buffers}) == 1
     assert len({id(launch.compiled) for launch in launches}) == 1
+
+
+@needs_internals
+@pytest.mark.slow
+@pytest.mark.parametrize("card", CARDS)
+def test_unpacking_each_format_fits_the_card(card):
+    dtype = torch.float16 if card == "sm_75" else torch.bfloat16
+    x = torch.empty(64, 2048, dtype=dtype, device="meta")
+    for name in BLOCK_FORMATS:
+        [kernel] = lab.compile_report(unpacked_project, x, absent_matrix(512, 2048, name), gpu=card)
+        assert kernel.spilled_bytes == 0, (name, kernel)
+        assert kernel.shared_bytes <= CARDS[card].shared_limit, (name, kernel)
 
 
 @pytest.fixture(scope="module")
