@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_from_scratch.core.kernels.triton.few_tokens import store_tile
+from llm_from_scratch.core.kernels.triton.targets import dot_target_of
 from llm_from_scratch.core.weights import Weight
 from llm_from_scratch.kernels.triton.formats import DECODERS
 from llm_from_scratch.kernels.triton.quantised_project import decoded_product, plan_quantised
@@ -113,6 +114,8 @@ def grouped_project(
     # The tiles are those of a plain product of one expert, with as many pairs as is typical.
     (columns, _), tiles = plan_quantised(x[: 1 if order is None else 2 + pairs // experts], one)
     tiles["TILE_TOKENS"] = min(tiles["TILE_TOKENS"], MOST_PAIRS)
+    if gate is not None and order is not None and dot_target_of(x) == "t4":
+        tiles["num_warps"] = 8  # without tensor cores, 4 have too few registers for two decoders
     other = gate or weight
     grouped_project_kernel[columns, pairs if order is None else experts](
         x, weight.data, None if gate is None else gate.data, out, chosen, order, starts,
