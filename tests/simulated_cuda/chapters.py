@@ -14,6 +14,7 @@ from IPython.utils.capture import capture_output
 
 from llm_from_scratch import LLM
 from llm_from_scratch.book import timing
+from llm_from_scratch.families import FAMILIES
 from llm_from_scratch.lab import figures
 from tests.simulated_cuda import simulated_cuda
 
@@ -72,6 +73,7 @@ def run(path, card="H100", full_size=False):
     shell.reset(new_session=False)
     os.chdir(path.parent)
     with simulated_cuda(card, compute=True) as machine, ExitStack() as stack:
+        stack.enter_context(patch.dict(FAMILIES))  # what a chapter registers ends with it
         for shortcut in _shortcuts(machine, full_size):
             stack.enter_context(shortcut)
         for number, cell in enumerate(json.loads(path.read_text(encoding="utf-8"))["cells"]):
