@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
+import triton
+
 PROGRAM = """
 import sys
 import torch
@@ -45,6 +49,11 @@ assert not [name for name in sys.modules if name.startswith("llm_from_scratch.ke
 """
 
 
+@pytest.mark.xfail(
+    triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
+    reason="Triton 3.6's interpreter calls int() on an array for any loop, which numpy 2.4 refuses",
+    strict=True,
+)
 def test_a_layer_runs_in_the_stock_interpreter():
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     root = Path(__file__).parents[4]
