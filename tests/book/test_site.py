@@ -68,7 +68,7 @@ def check_page(page, path):
     assert page.locator("article input, article select, .jupyter-widgets").count() == len(sliders)
     for slider in sliders:
         frames = set()
-        for key in ("Home", "ArrowRight", "End"):
+        for key in ("Home", "ArrowRight", "ArrowRight", "End"):  # idle programs look alike
             slider.locator("input").press(key)
             frames.add(slider.locator("img").get_attribute("src"))
         assert len(frames) > 1, "a slider changes nothing"
