@@ -39,18 +39,19 @@ def test_no_request_gets_a_500(server, document, route):
     modes = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
     statuses = set()
 
-    @settings(max_examples=60)
-    @given(st.one_of(modes), st.booleans(), st.randoms())
-    def check(case, plausible, random):
+    @settings(max_examples=100)
+    @given(st.one_of(modes), st.booleans(), st.integers(0, 3), st.randoms())
+    def check(case, plausible, kept, random):
         if plausible and isinstance(case.body, dict):  # or few would get as far as the engine
             case.body.pop("model", None)
             options = sorted(case.body.keys() - {"prompt", "messages", "tokens"})
-            for name in random.sample(options, max(len(options) - 3, 0)):
+            for name in random.sample(options, max(len(options) - kept, 0)):
                 del case.body[name]
             if case.body.get("prompt") in ("", []):
                 case.body["prompt"] = "a"
             if "messages" in case.body:
                 case.body["messages"] = HI
+                case.body.pop("prompt", None)
         response = case.call(base_url=server.url, proxies={"http": "", "all": ""})
         case.validate_response(response, checks=checks)
         statuses.add(response.status_code)
