@@ -48,7 +48,7 @@ def announce_cost(checkpoint: Checkpoint, quantize: BlockFormat | None) -> None:
 def _warn_of_q4_0(name: str) -> None:
     logger.warning(
         f"{name} is small, and q4_0 costs small models the most: it adds about a fifth to "
-        "SmolLM2-135M's perplexity, where q8_0 adds under 1%. `llm-from-scratch perplexity` "
+        "SmolLM2-135M's perplexity, where q8_0 adds about 1%. `llm-from-scratch perplexity` "
         "measures it."
     )
 
