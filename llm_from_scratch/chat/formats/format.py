@@ -60,6 +60,13 @@ class Format(ABC):
         ids = self.markers.ids
         return f"<[{ids[marker]}]>" if marker in ids else literal(marker)
 
+    def read_objects(self, cursor: Cursor, calls: Calls) -> Reader[None]:
+        """A JSON list of calls, from after its opening bracket."""
+        yield from self.read_object(cursor, calls)
+        while (yield from cursor.accept(",")):
+            yield from self.read_object(cursor, calls)
+        yield from cursor.accept("]")
+
     def read_object(self, cursor: Cursor, calls: Calls, marked: bool = True) -> Reader[None]:
         """{"name": ..., "arguments": {...}}, in any order. Only a call that has been `marked` as
         one may leave out its arguments."""

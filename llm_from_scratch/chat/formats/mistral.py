@@ -33,10 +33,7 @@ class Mistral(Format):
     def read(self, cursor: Cursor, calls: Calls) -> Reader[None]:
         yield from cursor.expect(self.markers[self.opening])
         if (yield from cursor.accept("[")):
-            yield from self.read_object(cursor, calls)
-            while (yield from cursor.accept(",")):
-                yield from self.read_object(cursor, calls)
-            yield from cursor.accept("]")
+            yield from self.read_objects(cursor, calls)
             return
         call_id, arguments = self.markers["[CALL_ID]"], self.markers["[ARGS]"]
         if (yield from read_name(cursor, calls, call_id, arguments)) == call_id:

@@ -20,10 +20,7 @@ class Phi(Format):
     def read(self, cursor: Cursor, calls: Calls) -> Reader[None]:
         yield from cursor.expect(self.markers[self.opening])
         yield from cursor.accept("[")
-        yield from self.read_object(cursor, calls)
-        while (yield from cursor.accept(",")):
-            yield from self.read_object(cursor, calls)
-        yield from cursor.accept("]")
+        yield from self.read_objects(cursor, calls)
         yield from cursor.accept(self.markers[self.closing])
 
     def grammar(self, schemas: Schemas, several: bool) -> str:
